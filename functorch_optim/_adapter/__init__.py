@@ -1,0 +1,1 @@
+"""Any chain as a `torch.optim.Optimizer`."""

@@ -1,0 +1,107 @@
+"""Laying a chain over an optimizer's param groups."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from .._core.fields import NonNegative
+from .._core.formula import LeafState, Scalars, Stepped
+from .._core.names import walk
+from .._core.stage import Site, Stage
+from .._core.torch_private import is_fsdp1_piece
+from .._core.transformation import GradientTransformation, Rule
+from .._core.trees import Leaves, check_tensor
+
+ParamGroup: TypeAlias = dict[str, Any]
+UNNAMED = "#"  # begins the name that a nameless parameter gets among named ones
+
+
+@dataclass(frozen=True)
+class lr_multiplier(Rule):
+    """Gives a chain without a rate stage the `lr` that torch's schedulers need."""
+
+    lr: NonNegative = 1.0
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return grad * s.lr, {}
+
+
+def params_of(groups: Sequence[ParamGroup]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def aliases_in(module: nn.Module | None) -> dict[Tensor, list[str]]:
+    aliases: dict[Tensor, list[str]] = {}
+    for _, name, _, param in walk(module) if module is not None else ():
+        aliases.setdefault(param, []).append(name)
+    return aliases
+
+
+def _given_names(groups: Sequence[ParamGroup]) -> Iterator[str | None]:
+    for group in groups:
+        names = group.get("param_names", ())
+        yield from names if len(names) == len(group["params"]) else [None] * len(group["params"])
+
+
+def _leaves(groups: Sequence[ParamGroup], module: nn.Module | None) -> Leaves:
+    """The groups' parameters, then the module's others, which patterns may match too."""
+    in_module = aliases_in(module)
+    params = params_of(groups)
+    names, aliases = [], []
+    for i, (param, given) in enumerate(zip(params, _given_names(groups), strict=True)):
+        named = given is not None and not given.startswith(UNNAMED)
+        aliases.append(tuple(in_module.pop(param, [given] if named else [])))
+        names.append(aliases[-1][0] if aliases[-1] else given or str(i))
+        check_tensor(names[-1], param, "The optimizer")
+        if is_fsdp1_piece(param):
+            raise ValueError(
+                "FSDP1 hands over flat pieces of parameters, on which norms and shape-based masks "
+                "are wrong. Use torch.distributed.fsdp.fully_shard (FSDP2)."
+            )
+    taken = set(names)
+    others = {param: own for param, own in in_module.items() if own[0] not in taken}
+    # Two modules in one optimizer may both have a "weight".
+    if len(taken) < len(names):
+        names = [f"{i}:{name}" for i, name in enumerate(names)]
+    return Leaves(
+        (*names, *[own[0] for own in others.values()]),
+        [*params, *others],
+        (*aliases, *map(tuple, others.values())),
+    )
+
+
+class GroupLayout:
+    """The chain's stages over the groups' parameters, before the groups' own values are applied."""
+
+    def __init__(
+        self, tx: GradientTransformation, groups: Sequence[ParamGroup], module: nn.Module | None
+    ) -> None:
+        self.group_of = [g for g, group in enumerate(groups) for _ in group["params"]]
+        self.site = Site(_leaves(groups, module))
+        within = [i < len(self.group_of) for i in range(len(self.site.leaves.names))]
+        self.stages = tx._stages(self.site, within)
+        self.site.frozen = [f or not w for f, w in zip(self.site.frozen, within, strict=True)]
+        self._add_multiplier(within)
+        self._readers: dict[tuple[Any, ...], dict[str, Stage]] = {}
+
+    def _add_multiplier(self, within: list[bool]) -> None:
+        rated = [s for s in self.stages if "lr" in [s.group_key(name) for name in s.shown()]]
+        unrated = [own and not any(s.reach[i] for s in rated) for i, own in enumerate(within)]
+        if any(unrated) or not rated:
+            roles = [stage.formula.role for stage in self.stages]
+            place = roles.index("weights") if "weights" in roles else len(roles)
+            self.stages.insert(place, Stage(lr_multiplier(), self.site, unrated))
+
+    def readers(self, leaf: int) -> dict[str, Stage]:
+        """For each key that the leaf's group shows, the stage whose value it is."""
+        pattern = tuple([(stage.members[leaf], stage.reach[leaf]) for stage in self.stages])
+        if pattern not in self._readers:
+            readers: dict[str, Stage] = {}
+            members = [stage for stage in self.stages if stage.members[leaf]]
+            for stage in (*members, *[stage for stage in self.stages if stage.reach[leaf]]):
+                for name in stage.shown():
+                    readers.setdefault(stage.group_key(name), stage)
+            self._readers[pattern] = readers
+        return self._readers[pattern]

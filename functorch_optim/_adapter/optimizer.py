@@ -1,0 +1,240 @@
+"""The adapter: any chain as a `torch.optim.Optimizer`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from .._core.chain import signature
+from .._core.checkpoint import FORMAT_VERSION
+from .._core.evaluation import has_eval_weights
+from .._core.plan import Plan
+from .._core.transformation import GradientTransformation, check_transformation
+from .._engine.sharding import whole
+from .checkpoint import CHAIN, VERSION, Loaded, read_checkpoint
+from .evaluation import TRAIN_MODE, in_eval_mode, set_mode
+from .groups import as_given, resolve
+from .layout import ParamGroup, params_of
+from .passes import NO_SECOND_GRADIENT, Passes
+from .runner import Runner
+
+Loss = TypeVar("Loss")
+Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A chain as a real `torch.optim.Optimizer`.
+
+    `param_groups` show the chain's hyperparameters and are read at every step, so torch's
+    schedulers work and a group's own value wins over the chain's. `state[p]` holds tensors under
+    torch's keys.
+
+    Args:
+        params: A module, named parameters, parameters or param groups.
+        tx: The chain.
+        compile: Fuse the whole chain into one loop over memory, with `torch.compile`.
+        module: The model, where `params` is not one. It supplies the names that patterns match,
+            and the buffers that SAM's second pass must not change.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = fo.Optimizer(model, fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(1e-3)))
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> optimizer.param_groups[0]["lr"]
+        0.001
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        tx: GradientTransformation,
+        *,
+        compile: bool = False,
+        module: nn.Module | None = None,
+    ) -> None:
+        check_transformation("Optimizer", tx)
+        module = params if module is None and isinstance(params, nn.Module) else module
+        self._runner = Runner(tx, module, compile)
+        self._passes = Passes(self._runner)
+        # The base class adds groups one at a time, but patterns must see all of them at once.
+        super().__init__([{"params": []}], {})
+        self._add_groups(as_given(params))
+        _refuse_partial_view(self._runner.current(self).plan)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, as several groups if the chain treats them differently."""
+        if self.defaults:
+            self._add_groups([param_group])
+
+    def _add_groups(self, added: list[ParamGroup]) -> None:
+        runner, existing = self._runner, self.param_groups
+        groups, defaults = resolve(runner.tx, runner.module, existing, added)
+        params = params_of([*existing, *groups])
+        if len(set(params)) < len(params):
+            raise ValueError("Some parameters appear in more than one param group.")
+        if not all(param.is_leaf or param.retains_grad for param in params):
+            raise ValueError("A non-leaf tensor cannot be optimized: detach it first.")
+        live = runner.plan_for([*existing, *groups], self.state)
+        stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: signature(runner.tx)}
+        if has_eval_weights(live.plan):
+            stamp[TRAIN_MODE] = not (existing and in_eval_mode(self))
+        if existing:
+            runner.current(self).check_schedules(existing, runner.shared(self), runner.shown)
+        else:
+            self.defaults.update(defaults)
+        existing += [{**group, **stamp} for group in groups]
+        runner.adopt(live)
+        live.show_schedules(existing, runner.shared(self), runner.shown)
+
+    @overload
+    def step(self, closure: None = None, **extras: Any) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss], **extras: Any) -> Loss: ...
+
+    def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
+        """Take one step, and return what the closure's first call returned.
+
+        Args:
+            closure: Clears the gradients, runs the forward and backward pass, and may return the
+                loss. SAM calls it twice, with the same random draws.
+            **extras: Keywords for plain-function stages.
+        """
+        return _step(self, closure, extras)
+
+    @contextlib.contextmanager
+    def first_pass(self) -> Iterator[None]:
+        """Around the first forward pass: makes `second_pass` repeat its random draws."""
+        self._passes.record_draws(self)
+        yield
+
+    def second_pass(
+        self, grad_scaler: torch.amp.GradScaler | None = None, **extras: Any
+    ) -> contextlib.AbstractContextManager[bool]:
+        """Perturb the weights and clear the gradients, for SAM in a loop without a closure.
+
+        Repeat the forward and backward pass inside, then call `step()`. On exit, also by an
+        exception, the weights and the module's buffers are restored. The context gives False
+        where this step needs no second gradient, and the body may then be skipped.
+
+        Args:
+            grad_scaler: The scaler of both backward passes. An overflow in either skips the step.
+            **extras: Keywords for plain-function stages before SAM.
+
+        Example:
+            >>> model, x = torch.nn.Linear(2, 1), torch.ones(2)
+            >>> optimizer = fo.Optimizer(model, fo.chain(fo.sam(), fo.sgd(0.1)))
+            >>> model(x).backward()
+            >>> with optimizer.second_pass():
+            ...     model(x).backward()
+            >>> optimizer.step()
+        """
+        return self._passes.second(self, grad_scaler, None, extras)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients."""
+        self._passes.forget()
+        super().zero_grad(set_to_none)
+
+    def metrics(self) -> dict[str, Tensor]:
+        """What `fo.metrics` gives. With several groups, each rate is `lr/<name or index>`."""
+        return self._runner.metrics(self)
+
+    def eval(self) -> None:
+        """Put the weights of `fo.eval_params` into the model, if the chain has such."""
+        set_mode(self, self._runner, train=False)
+
+    def train(self) -> None:
+        """Undo `eval`, bit for bit."""
+        set_mode(self, self._runner, train=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout with a format version. It loads with `weights_only=True`."""
+        checkpoint = super().state_dict()
+        # Own dicts, so that a checkpoint held in memory does not follow later loads or modes.
+        checkpoint["state"] = {key: dict(entry) for key, entry in checkpoint["state"].items()}
+        return {**checkpoint, VERSION: FORMAT_VERSION}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this chain, or of the torch optimizer that it equals.
+
+        Parameters match by name where both sides have names. A checkpoint that does not fit
+        raises `ValueError` and changes nothing.
+        """
+        runner, loaded = self._runner, list[Loaded]()
+
+        # The base class would cast all state to the parameter's dtype, so it sees none.
+        def take_out(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            loaded.append(read_checkpoint(checkpoint, self.param_groups, runner))
+            groups = [{**g, "params": range(len(g["params"]))} for g in loaded[0].groups]
+            return {"state": {}, "param_groups": groups}
+
+        def put_in(_: Any) -> None:
+            self.state.update(loaded[0].state)
+            self._passes.forget()
+            live = runner.plan_for(self.param_groups, self.state)
+            runner.adopt(live)
+            live.show_schedules(self.param_groups, runner.shared(self), runner.shown)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_in, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_runner": self._runner, "_passes": self._passes}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the engine compiles what is worth it
+def _step(optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]) -> Any:
+    runner, passes = optimizer._runner, optimizer._passes
+    if passes.running:
+        raise ValueError("Call step() after the `with second_pass():` block, not inside it.")
+    if in_eval_mode(optimizer):
+        raise ValueError("The model holds evaluation weights. Call optimizer.train() first.")
+    plan = (runner.live or runner.current(optimizer)).plan
+    plan.check_extras(extras)
+    loss = None
+    if closure is None and not optimizer.state and _only_creates_state(optimizer):
+        runner.prepare(optimizer, check_schedules=False)
+        return None
+    if closure is not None and plan.ascent is not None:
+        loss = passes.run_closure(optimizer, closure, extras)
+    elif closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    elif plan.ascent is not None and not passes.done:
+        if not optimizer.state or runner.prepare(optimizer)[0].wants_second_gradient():
+            raise ValueError(NO_SECOND_GRADIENT)
+    runner.step(optimizer, extras)
+    passes.forget()
+    passes.first_draws = None
+    return loss
+
+
+def _only_creates_state(optimizer: Optimizer) -> bool:
+    """Whether this is torch.distributed.checkpoint's dummy step: no rate, and zero gradients."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    if any(isinstance(lr, Tensor) and not lr.is_cpu or lr != 0 for lr in rates):
+        return False
+    grads = [p.grad for p in params_of(optimizer.param_groups) if p.grad is not None]
+    dense = all(grad.layout == torch.strided for grad in grads)
+    return bool(grads) and dense and not any(whole(grad.abs().sum()) != 0 for grad in grads)
+
+
+def _refuse_partial_view(plan: Plan) -> None:
+    """ZeroRedundancyOptimizer builds one optimizer a rank, and tells it nothing of the others."""
+    spanning = [s for s in plan.stages if s.formula.sums and not s.formula.sums_per_leaf]
+    frame = inspect.currentframe()
+    while spanning and frame is not None:
+        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
+            raise ValueError(
+                f"ZeroRedundancyOptimizer shows each rank only a part of the parameters, so the "
+                f"sum in {spanning[0].title} would not be global. Use DDP or FSDP2."
+            )
+        frame = frame.f_back

@@ -1,0 +1,189 @@
+"""Where leaves live during a step: small ones side by side in a pack, large ones where they are."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._core.numerics import working_dtype
+from .._core.torch_private import copy_all
+from .kernel import Rows
+from .sharding import Sharding
+
+ROW = 64
+Grads: TypeAlias = Sequence[Tensor | None] | Mapping[int, Tensor | None]
+
+
+class Kind(NamedTuple):
+    """What the leaves of one block have in common."""
+
+    route: tuple[tuple[int, int], ...]  # each stage's index and variant
+    dtype: torch.dtype
+    device: torch.device
+    sharding: Sharding | None
+
+
+class Piece(NamedTuple):
+    """The operands of one kernel call."""
+
+    grad: Tensor
+    param: Tensor
+    state: Mapping[str, Tensor]
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The axes from the slowest in memory to the fastest."""
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the values fill their memory without gaps or overlap, in any order of axes."""
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def shaped_like(flat: Tensor, like: Tensor) -> Tensor:
+    """A view of flat memory with the shape of `like`, and with its order of axes."""
+    if like.is_contiguous():
+        return flat.view(like.shape)
+    order = memory_order(like)
+    inverse = sorted(range(like.ndim), key=order.__getitem__)
+    return flat.view([like.shape[axis] for axis in order]).permute(inverse)
+
+
+def standalone(view: Tensor) -> Tensor:
+    """The memory of a dense view as a tensor whose storage holds nothing else.
+
+    Pickle and deepcopy take a view's whole storage, which for a pack they would do once a leaf.
+    """
+    if view.device.type not in ("cpu", "cuda"):  # elsewhere a pointer may not be an address
+        return view
+    start = int(view.storage_offset()) * view.element_size()
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+class Pack:
+    """Small leaves in rows of 64 values, each row owned by one leaf.
+
+    State lives in the pack for good. Gradients and parameters are copied in and out at each step.
+    """
+
+    def __init__(self, kind: Kind, leaves: list[int], params: Sequence[Tensor]) -> None:
+        self.kind, self.leaves = kind, leaves
+        sizes = [params[i].numel() for i in leaves]
+        lengths = [-(-size // ROW) for size in sizes]
+        self._starts = [ROW * row for row in itertools.accumulate(lengths, initial=0)]
+        self._dtype = working_dtype(kind.dtype)
+        owner = [i for i, length in zip(leaves, lengths, strict=True) for _ in range(length)]
+        fill = [[min(ROW, size - done)] for size in sizes for done in range(0, size, ROW)]
+        self.rows = Rows(
+            torch.tensor(owner, dtype=torch.int64, device=kind.device),
+            torch.tensor(fill, dtype=self._dtype, device=kind.device).view(-1, 1),
+            torch.tensor(lengths, dtype=torch.int64, device=kind.device),
+        )
+        self._params = [params[i] for i in leaves]
+        self._grad, self._param = self._buffer(self._dtype), self._buffer(kind.dtype)
+        self._grad_views, self._param_views = self.split(self._grad), self.split(self._param)
+        self._state: dict[str, Tensor] = {}
+
+    def _buffer(self, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(self._starts[-1] // ROW, ROW, dtype=dtype, device=self.kind.device)
+
+    def split(self, packed: Tensor) -> list[Tensor]:
+        """Each leaf's part of a tensor that is laid out like the pack."""
+        flat = packed.view(-1)
+        places = zip(self._starts, self._params, strict=False)
+        return [shaped_like(flat[start : start + p.numel()], p) for start, p in places]
+
+    def bind(self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+        """Move state into new memory, so that whoever holds the old keeps it as it is."""
+        self._params = [params[i] for i in self.leaves]
+        self._state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
+        homes = {key: [standalone(v) for v in self.split(self._state[key])] for key in state}
+        for key, tensors in state.items():
+            copy_all(homes[key], tensors)
+        return homes
+
+    def load(self, grads: Grads, complete: bool) -> None:
+        given = [grads[i] for i in self.leaves]
+        views = self._grad_views
+        if not complete:
+            self._grad.zero_()
+            views = [view for view, grad in zip(views, given, strict=True) if grad is not None]
+            given = [grad for grad in given if grad is not None]
+        copy_all(views, given)  # type: ignore[arg-type]
+
+    def load_params(self) -> None:
+        copy_all(self._param_views, self._params)
+
+    def store_params(self, stepped: Sequence[bool] | None) -> None:
+        params, views = self._params, self._param_views
+        if stepped is not None:
+            chosen = [stepped[i] for i in self.leaves]
+            params, views = [list(itertools.compress(each, chosen)) for each in (params, views)]
+        copy_all(params, views)
+
+    def pieces(self, grads: Grads) -> Iterable[Piece]:
+        return [Piece(self._grad, self._param, self._state)] if self._starts[-1] else []
+
+    def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:
+        return self.split(updates[0] if updates else self._grad)
+
+
+class Single:
+    """One leaf, worked on in place: in flat slices if its rules are elementwise, or else whole."""
+
+    rows = None
+
+    def __init__(self, kind: Kind, leaf: int, param: Tensor, slice_size: int | None) -> None:
+        self.kind, self.leaves = kind, [leaf]
+        self._flat = slice_size is not None
+        self._slices = -(-param.numel() // slice_size) if slice_size else 1
+        self._order = None if param.is_contiguous() else memory_order(param)
+        self._param = param
+        self._pieces: list[tuple[Tensor, dict[str, Tensor]]] = []
+
+    def _cut(self, tensor: Tensor) -> Sequence[Tensor]:
+        if not self._flat:
+            return [tensor.detach()]
+        flat = (tensor if self._order is None else tensor.permute(self._order)).reshape(-1)
+        slices = flat.chunk(self._slices) if self._slices > 1 else [flat]
+        # Detached, a slice has no base tensor for the compiler to specialise on.
+        return [each.detach() for each in slices]
+
+    def _fits(self, tensor: Tensor) -> bool:
+        if not self._flat:
+            return is_dense(tensor)
+        return (tensor if self._order is None else tensor.permute(self._order)).is_contiguous()
+
+    def bind(self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+        """Adopt state where it lies, unless its layout differs from the parameter's."""
+        self._param = param = params[self.leaves[0]]
+        homes = {}
+        for key, (tensor,) in state.items():
+            if not self._fits(tensor):
+                like = param if self._flat else tensor.contiguous()
+                tensor = torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+            homes[key] = [tensor]
+        cuts = {key: self._cut(tensor) for key, (tensor,) in homes.items()}
+        self._pieces = [
+            (piece, {key: cut[i] for key, cut in cuts.items()})
+            for i, piece in enumerate(self._cut(param))
+        ]
+        return homes
+
+    def pieces(self, grads: Grads) -> Iterator[Piece]:
+        grad = grads[self.leaves[0]]
+        if grad is not None:
+            for piece, (param, state) in zip(self._cut(grad), self._pieces, strict=True):
+                yield Piece(piece, param, state)
+
+    def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:
+        if not updates:
+            return [torch.zeros_like(self._param, dtype=working_dtype(self.kind.dtype))]
+        return [shaped_like(torch.cat(list(updates)), self._param) if self._flat else updates[0]]
+
+
+Block: TypeAlias = Pack | Single

@@ -1,0 +1,69 @@
+"""DTensors: the engine works on local shards, and adds up its sums across ranks."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sharding(NamedTuple):
+    """The mesh, and its axes along which a leaf is split."""
+
+    mesh: Any
+    axes: tuple[int, ...]
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    # Nobody holds a DTensor without having imported it, and the import takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def sharding_of(param: Any) -> Sharding | None:
+    if not is_dtensor(param):
+        return None
+    axes = tuple(i for i, placement in enumerate(param.placements) if not placement.is_replicate())
+    return Sharding(param.device_mesh, axes) if axes else None
+
+
+def local(tensor: Any, like: Any = None) -> Tensor:
+    """This rank's part of a tensor, once it is laid out like the parameter `like`."""
+    if is_dtensor(tensor):
+        if like is not None and tensor.placements != like.placements:
+            tensor = tensor.redistribute(like.device_mesh, like.placements)
+        tensor = tensor.to_local()
+    part: Tensor = tensor
+    return part
+
+
+def whole(tensor: Any) -> Tensor:
+    gathered: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return gathered
+
+
+def as_shard_of(part: Tensor, param: Any) -> Tensor:
+    """This rank's `part` as a tensor that is distributed like `param`."""
+    if not is_dtensor(param):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
+
+
+def distributed_like(tensor: Tensor, param: Any) -> Tensor:
+    """A tensor that every rank holds whole, split like `param` without communication."""
+    if not is_dtensor(param) or is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
+
+
+def add_across_ranks(sums: Tensor, sharding: Sharding | None) -> Tensor:
+    if sharding is not None:
+        for axis in sharding.axes:
+            torch.distributed.all_reduce(sums, group=sharding.mesh.get_group(axis))
+    return sums

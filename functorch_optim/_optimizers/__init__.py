@@ -1,0 +1,1 @@
+"""Ready-made optimizers: each is a short chain."""

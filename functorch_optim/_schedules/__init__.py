@@ -1,0 +1,1 @@
+"""Schedules: immutable functions from a step count to a value."""

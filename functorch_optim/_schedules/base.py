@@ -1,0 +1,36 @@
+"""What all built-in schedules share."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.fields import Checked
+from .._core.numerics import as_scalar, scalar_dtype
+
+
+class BuiltinSchedule(Checked, ABC):
+    def __call__(self, count: int | Tensor) -> Tensor:
+        """The value at step `count`, which starts at 0. A tensor of counts gives a curve."""
+        if isinstance(count, Tensor):
+            return self._at(count.to(scalar_dtype(count.device)))
+        return self._at(as_scalar(count, torch.device("cpu")))
+
+    @abstractmethod
+    def _at(self, t: Tensor) -> Tensor: ...
+
+
+def line(start: Any, end: Any, progress: Tensor) -> Tensor:
+    value: Tensor = start + (end - start) * progress
+    return value
+
+
+def half_cosine(progress: Tensor) -> Tensor:
+    """From 1 at progress 0 to 0 at progress 1."""
+    return (1 + torch.cos(torch.pi * progress)) / 2
+
+
+def progress(t: Tensor, begin: float, length: float) -> Tensor:
+    """From 0 at `begin` to 1 after `length` steps. A phase without length is over at once."""
+    return ((t - begin) / length).clamp(0, 1) if length > 0 else (t >= begin).to(t.dtype)

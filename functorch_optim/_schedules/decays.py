@@ -1,0 +1,105 @@
+"""Schedules of one phase, with Optax's arguments and values."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from .._core.fields import Count, PositiveCount, Range, Value
+from .base import BuiltinSchedule, half_cosine, line, progress
+
+Exponent = Annotated[float, Range(above=0)]
+
+
+@dataclass(frozen=True)
+class constant_schedule(BuiltinSchedule):
+    """Always `value`.
+
+    Example:
+        >>> float(fo.constant_schedule(0.1)(7))
+        0.1
+    """
+
+    value: Value
+
+    def _at(self, t: Tensor) -> Tensor:
+        return torch.zeros_like(t) + self.value
+
+
+@dataclass(frozen=True)
+class polynomial_schedule(BuiltinSchedule):
+    """`end + (init - end) * (1 - p)^power`, as `p` goes from 0 to 1.
+
+    Args:
+        init_value: The value until `transition_begin`.
+        end_value: The value after the transition.
+        power: The exponent.
+        transition_steps: The transition's length. With 0 the value stays `init_value`.
+        transition_begin: The transition's first step.
+
+    Example:
+        >>> float(fo.polynomial_schedule(1.0, 0.0, 2, 10)(5))
+        0.25
+    """
+
+    init_value: Value
+    end_value: Value
+    power: Exponent
+    transition_steps: Count
+    transition_begin: Count = 0
+
+    def _at(self, t: Tensor) -> Tensor:
+        return line(self.end_value, self.init_value, _left(self, t) ** self.power)
+
+
+@dataclass(frozen=True)
+class linear_schedule(BuiltinSchedule):
+    """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
+
+    Example:
+        >>> float(fo.linear_schedule(0.0, 1.0, 10)(5))
+        0.5
+    """
+
+    init_value: Value
+    end_value: Value
+    transition_steps: Count
+    transition_begin: Count = 0
+
+    def _at(self, t: Tensor) -> Tensor:
+        return line(self.end_value, self.init_value, _left(self, t))
+
+
+def _left(schedule: linear_schedule | polynomial_schedule, t: Tensor) -> Tensor:
+    """The share of the transition that is still to come."""
+    if not schedule.transition_steps:
+        return torch.ones_like(t)
+    return 1 - progress(t, schedule.transition_begin, schedule.transition_steps)
+
+
+@dataclass(frozen=True)
+class cosine_decay_schedule(BuiltinSchedule):
+    """`init * (alpha + (1 - alpha) * ((1 + cos(pi * p)) / 2)^exponent)`, as `p` goes from 0 to 1.
+
+    Args:
+        init_value: The first value.
+        decay_steps: The decay's length.
+        alpha: The last value, as a share of the first.
+        exponent: Sharpens the decay.
+
+    Example:
+        >>> float(fo.cosine_decay_schedule(1.0, 10)(5))
+        0.5
+
+    Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts", 2017.
+    """
+
+    init_value: Value
+    decay_steps: PositiveCount
+    alpha: Value = 0.0
+    exponent: Exponent = 1.0
+
+    def _at(self, t: Tensor) -> Tensor:
+        height = half_cosine(progress(t, 0, self.decay_steps)) ** self.exponent
+        return line(self.alpha, 1.0, height) * self.init_value

@@ -1,0 +1,52 @@
+"""Running averages of the updates."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from .._core.fields import Fraction, NonNegative
+from .._core.formula import LeafState, Scalars, Stepped
+from .._core.transformation import Rule
+
+
+@dataclass(frozen=True)
+class trace(Rule):
+    """Momentum, with the numerics of torch's SGD.
+
+    `b = momentum * b + (1 - dampening) * g`, where the first `b` is the undamped `g`.
+    The update is `b`, or with Nesterov `g + momentum * b`.
+
+    Args:
+        momentum: The buffer's decay. With a plain 0 there is no buffer.
+        dampening: How much of each gradient to leave out.
+        nesterov: Whether to look one step ahead.
+
+    Example:
+        >>> tx = fo.chain(fo.trace(0.9, nesterov=True), fo.scale_by_learning_rate(0.1))
+
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+    """
+
+    momentum: NonNegative
+    _: KW_ONLY
+    dampening: Fraction = 0.0
+    nesterov: bool = False
+
+    leaf_scalars = {"momentum_step": 0}
+    leaf_options = ("nesterov",)
+    _switch = "momentum"
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"momentum_buffer": torch.zeros_like(param)}
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        # torch skips momentum, and so its dampening, on a step where the momentum is 0.
+        undamped = (s.momentum_step == 0) | (s.momentum == 0)
+        gain = torch.where(undamped, 1.0, 1 - s.dampening)
+        return {"momentum_step": s.momentum_step + 1, "gain": gain}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        buffer = torch.addcmul(grad * s.gain, state["momentum_buffer"], s.momentum)
+        update = torch.addcmul(grad, buffer, s.momentum) if self.nesterov else buffer
+        return update, {"momentum_buffer": buffer}

@@ -12,7 +12,12 @@ from ._core.transformation import GradientTransformation, Rule
 from ._core.trees import apply_updates, detach, global_norm
 from ._engine.step import make_step
 from ._optimizers.from_torch import adam, adamw, sgd
-from ._schedules.decays import constant_schedule, cosine_decay_schedule, linear_schedule, polynomial_schedule
+from ._schedules.decays import (
+    constant_schedule,
+    cosine_decay_schedule,
+    linear_schedule,
+    polynomial_schedule,
+)
 from ._schedules.warmups import warmup_cosine_decay_schedule
 from ._transforms.adam import scale_by_adam
 from ._transforms.clipping import clip, clip_by_global_norm

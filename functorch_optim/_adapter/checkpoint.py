@@ -34,7 +34,9 @@ class Loaded(NamedTuple):
     state: dict[Tensor, Entry]
 
 
-def read_checkpoint(checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], runner: Runner) -> Loaded:
+def read_checkpoint(
+    checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], runner: Runner
+) -> Loaded:
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
             "An optimizer's checkpoint has the keys 'state' and 'param_groups', but this has "
@@ -48,17 +50,25 @@ def read_checkpoint(checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup],
     pairs = _pair_groups(groups, saved_groups)
     merged, state = [], {}
     for group, (saved, ids) in zip(groups, pairs, strict=True):
-        values = {key: value for key, value in saved.items() if key not in ("params", "param_names")}
+        values = {
+            key: value for key, value in saved.items() if key not in ("params", "param_names")
+        }
         merged.append({**group, **copy.deepcopy(values), VERSION: FORMAT_VERSION})
         for param, saved_id in zip(group["params"], ids, strict=True):
-            entry = {k: v for k, v in checkpoint["state"].get(saved_id, {}).items() if v is not None}
+            entry = {
+                k: v for k, v in checkpoint["state"].get(saved_id, {}).items() if v is not None
+            }
             if entry:
                 state[param] = entry
     live = runner.plan_for(merged, state)
     if not ours:
         _check_torch_groups(live, [saved for saved, _ in pairs])
         _complete_torch_state(live, state)
-    if state and not merged[0].get(TRAIN_MODE, True) and not any(TRAIN_PARAMS in e for e in state.values()):
+    if (
+        state
+        and not merged[0].get(TRAIN_MODE, True)
+        and not any(TRAIN_PARAMS in e for e in state.values())
+    ):
         raise ValueError(
             "The checkpoint was saved in eval mode, but lacks the training weights. With "
             "torch.distributed.checkpoint, call optimizer.train() before saving."
@@ -84,7 +94,9 @@ def _pair_groups(groups: Sequence[ParamGroup], saved: Sequence[Any]) -> list[tup
         ours, theirs = ([n for group in side for n in group] for side in (names, saved_names))
         missing, extra = sorted(set(ours) - set(theirs)), sorted(set(theirs) - set(ours))
         if missing or extra:
-            raise ValueError(f"The checkpoint is of another model: {difference(missing, extra, 'it')}.")
+            raise ValueError(
+                f"The checkpoint is of another model: {difference(missing, extra, 'it')}."
+            )
     sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved))
     if (sorted(sizes) != sorted(saved_sizes)) if by_name else (sizes != saved_sizes):
         raise ValueError(
@@ -110,7 +122,9 @@ def _pair_groups(groups: Sequence[ParamGroup], saved: Sequence[Any]) -> list[tup
 
 
 def _foreign(problem: str) -> ValueError:
-    return ValueError(f"The checkpoint is of another algorithm: {problem}. Build the matching chain.")
+    return ValueError(
+        f"The checkpoint is of another algorithm: {problem}. Build the matching chain."
+    )
 
 
 def _check_torch_groups(live: LivePlan, saved_groups: Sequence[Mapping[str, Any]]) -> None:
@@ -184,10 +198,20 @@ def _checked_copies(live: LivePlan, state: dict[Tensor, Entry]) -> dict[Tensor, 
             if key in mirrored:
                 value = mirrored[key]
             elif key in firsts:
-                value = torch.as_tensor(value, dtype=firsts[key].dtype) if isinstance(value, int | float) else value
+                value = (
+                    torch.as_tensor(value, dtype=firsts[key].dtype)
+                    if isinstance(value, int | float)
+                    else value
+                )
                 check_shape(f"The checkpoint's {key!r} for {name!r}", value, firsts[key])
-                dtype = value.dtype if (None, key) in plain or (leaf, key) in plain else firsts[key].dtype
-                value = distributed_like(value.detach().to(firsts[key].device, dtype, copy=True), firsts[key])
+                dtype = (
+                    value.dtype
+                    if (None, key) in plain or (leaf, key) in plain
+                    else firsts[key].dtype
+                )
+                value = distributed_like(
+                    value.detach().to(firsts[key].device, dtype, copy=True), firsts[key]
+                )
             else:
                 value = copy.deepcopy(value)  # of a stage that is switched off for now
             copies[param][key] = value
@@ -200,7 +224,9 @@ def _check_complete(plan: Plan, leaf: int, entry: Entry) -> None:
     """A stage that has not met the leaf yet has no state for it, but part of a state is damage."""
     for stage in [plan.stages[index] for index in plan.route(leaf)]:
         # What only a group's option adds may have been switched on after the last step.
-        always = probe(stage.formula, plan.leaves.tensors[leaf].ndim).keys() & plan.probe(stage, leaf)
+        always = probe(stage.formula, plan.leaves.tensors[leaf].ndim).keys() & plan.probe(
+            stage, leaf
+        )
         keys = [stage.prefix + name for name in (*sorted(always), *stage.formula.leaf_scalars)]
         missing = [key for key in keys if key not in entry]
         if 0 < len(missing) < len(keys):

@@ -24,14 +24,18 @@ def as_given(params: Any) -> list[ParamGroup]:
     if isinstance(params, nn.Module):
         params = params.parameters()
     if isinstance(params, Tensor | set):
-        raise TypeError(f"params must be a module or an ordered iterable, not a {type(params).__name__}.")
+        raise TypeError(
+            f"params must be a module or an ordered iterable, not a {type(params).__name__}."
+        )
     items = list(params)
     if not items:
         raise ValueError("The optimizer got no parameters. Was the iterator already used up?")
     return items if isinstance(items[0], dict) else [{"params": items}]
 
 
-def with_names(group: ParamGroup, aliases: dict[Tensor, list[str]], earlier: Sequence[ParamGroup]) -> ParamGroup:
+def with_names(
+    group: ParamGroup, aliases: dict[Tensor, list[str]], earlier: Sequence[ParamGroup]
+) -> ParamGroup:
     """A copy of the group, its parameters in a list and named wherever the others are."""
     if not isinstance(group, dict):
         raise TypeError(f"A param group must be a dict, not a {type(group).__name__}.")
@@ -45,7 +49,9 @@ def with_names(group: ParamGroup, aliases: dict[Tensor, list[str]], earlier: Seq
             raise TypeError(f"An optimizer takes tensors, but got a {type(param).__name__}.")
     # A tied weight is listed once, so that it has one state and one update.
     names: dict[Tensor, Any] = {}
-    for (name, param), old in zip(pairs, [*group.get("param_names", ()), *[None] * len(pairs)], strict=False):
+    for (name, param), old in zip(
+        pairs, [*group.get("param_names", ()), *[None] * len(pairs)], strict=False
+    ):
         names.setdefault(param, aliases[param][0] if param in aliases else name or old)
     copy = {key: value for key, value in group.items() if key != "param_names"}
     copy["params"] = list(names)
@@ -58,7 +64,9 @@ def with_names(group: ParamGroup, aliases: dict[Tensor, list[str]], earlier: Seq
 def _settings(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Setting]:
     """A key's settings for a leaf, by their place in a tuple such as `betas`."""
     columns = {name: stage.columns[name] for name in stage.shown() if stage.group_key(name) == key}
-    return {split_name(n)[1]: c.settings[0] if leaf is None else c[leaf] for n, c in columns.items()}
+    return {
+        split_name(n)[1]: c.settings[0] if leaf is None else c[leaf] for n, c in columns.items()
+    }
 
 
 def _shown(settings: dict[int | None, Setting]) -> Any:
@@ -67,7 +75,9 @@ def _shown(settings: dict[int | None, Setting]) -> Any:
         value = setting.value
         if setting.scheduled:
             value = float(value_at(setting, torch.tensor(0, device="cpu"), torch.device("cpu")))
-        values.append(value if is_number(setting.factor) and setting.factor == 1 else value * setting.factor)
+        values.append(
+            value if is_number(setting.factor) and setting.factor == 1 else value * setting.factor
+        )
     return values[0] if None in settings else tuple(values)
 
 
@@ -124,7 +134,9 @@ def _split(layout: GroupLayout, group: ParamGroup, start: int) -> list[ParamGrou
     ]
     for leaf in range(start, start + len(group["params"])):
         readers = layout.readers(leaf)
-        values = frozenset([(key, _identity(c[leaf])) for s, key, c in varied if readers.get(key) is s])
+        values = frozenset(
+            [(key, _identity(c[leaf])) for s, key, c in varied if readers.get(key) is s]
+        )
         buckets.setdefault((layout.site.labels[leaf], values), []).append(leaf)
     parts = []
     for leaves in sorted(buckets.values(), key=lambda leaves: layout.site.labels[leaves[0]]):
@@ -151,14 +163,19 @@ def _own_value(key: str, value: Any, settings: Sequence[dict[int | None, Setting
 
 
 def _with_empty_groups(
-    parts: list[ParamGroup], group: ParamGroup, declared: dict[str, dict[str, Any]], defaults: dict[str, Any]
+    parts: list[ParamGroup],
+    group: ParamGroup,
+    declared: dict[str, dict[str, Any]],
+    defaults: dict[str, Any],
 ) -> list[ParamGroup]:
     """Keep a group that took no leaf, so that the layout does not depend on the model."""
     if "name" in group or not all(part.get("name") in declared for part in parts):
         return parts
     complete = []
     for name, values in declared.items():
-        plain = {key: value for key, value in values.items() if is_number(value) and key in defaults}
+        plain = {
+            key: value for key, value in values.items() if is_number(value) and key in defaults
+        }
         empty = {**plain, **group, "params": [], "name": name}
         if "param_names" in group:
             empty["param_names"] = []

@@ -101,7 +101,9 @@ class LivePlan:
             if key not in groups[group]:
                 raise ValueError(f"param_groups[{group}] lacks {key!r}. Use add_param_group.")
             field = stage.formula._fields[split_name(name)[0]]
-            if source.place is not None and not (is_tree(groups[group][key]) and len(groups[group][key]) == len(field.parts)):
+            if source.place is not None and not (
+                is_tree(groups[group][key]) and len(groups[group][key]) == len(field.parts)
+            ):
                 checked(f"param_groups[{group}][{key!r}]", groups[group][key], field)
             if not setting.scheduled:
                 value = _checked(source, read(groups, source), column.field)
@@ -160,7 +162,9 @@ class LivePlan:
             stage, _, _, setting = self._watches[source]
             key = id(setting.value), stage.clock
             if key not in known:
-                count = counts[stage.clock] if stage.clock in counts else torch.tensor(0, device="cpu")
+                count = (
+                    counts[stage.clock] if stage.clock in counts else torch.tensor(0, device="cpu")
+                )
                 known[key] = value_at(setting, count, count.device)
             plain = is_number(setting.factor) and setting.factor == 1
             values[source] = known[key] if plain else known[key] * setting.factor
@@ -174,13 +178,20 @@ class LivePlan:
                 shown[source] = float(value)
             else:
                 # Reading it would wait for the GPU. One lasting tensor also suits CUDA graphs.
-                home = self._on_device[source][0].copy_(value) if source in self._on_device else value.clone()
+                home = (
+                    self._on_device[source][0].copy_(value)
+                    if source in self._on_device
+                    else value.clone()
+                )
                 shown[source], self._on_device[source] = home, (home, version(home))
             self._seen[self._places[source]] = shown[source]
             _write(groups, source, shown[source])
 
     def check_schedules(
-        self, groups: Sequence[ParamGroup], counts: Mapping[str, Tensor], shown: Mapping[Source, Any]
+        self,
+        groups: Sequence[ParamGroup],
+        counts: Mapping[str, Tensor],
+        shown: Mapping[Source, Any],
     ) -> None:
         """Raise if something else has written to a value that the chain schedules."""
         for source in self._scheduled:

@@ -191,7 +191,9 @@ class Optimizer(torch.optim.Optimizer):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the engine compiles what is worth it
-def _step(optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]) -> Any:
+def _step(
+    optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]
+) -> Any:
     runner, passes = optimizer._runner, optimizer._passes
     if passes.running:
         raise ValueError("Call step() after the `with second_pass():` block, not inside it.")

@@ -56,7 +56,10 @@ class Passes:
         self.first_draws = RandomState([p.device for p in params_of(optimizer.param_groups)])
 
     def run_closure(
-        self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], extras: Mapping[str, Any]
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any],
+        extras: Mapping[str, Any],
     ) -> Any:
         """Call the closure, and again at the perturbed weights unless something in it saw to that."""
         params = params_of(optimizer.param_groups)
@@ -65,7 +68,10 @@ class Passes:
             with _accumulation_watch(params) as accumulated:
                 loss = closure()
             idle = all(param.grad is None for param in params)
-            if not (self.done or idle) and self._runner.prepare(optimizer)[0].wants_second_gradient():
+            if (
+                not (self.done or idle)
+                and self._runner.prepare(optimizer)[0].wants_second_gradient()
+            ):
                 if accumulated:
                     raise ValueError(_ACCUMULATED)
                 with self.second(optimizer, None, None, extras):

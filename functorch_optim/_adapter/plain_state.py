@@ -15,7 +15,9 @@ from .._engine.storage import Address
 def _as_tensor(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf
-    return torch.tensor(leaf) if isinstance(leaf, bool) else initial_scalar(leaf, torch.device("cpu"))
+    return (
+        torch.tensor(leaf) if isinstance(leaf, bool) else initial_scalar(leaf, torch.device("cpu"))
+    )
 
 
 class PlainStates:
@@ -38,7 +40,11 @@ class PlainStates:
                 folders = path if owner is None else path[:-1]
                 addresses.append((owner, "/".join([key, *map(str, folders)])))
                 self.firsts[owner, "/".join([key, *map(str, folders)])] = _as_tensor(leaf).clone()
-            self._trees[key] = spec, addresses, [Tensor if isinstance(x, Tensor) else x for x in leaves]
+            self._trees[key] = (
+                spec,
+                addresses,
+                [Tensor if isinstance(x, Tensor) else x for x in leaves],
+            )
 
     def read(self, entries: Sequence[Any], shared: Mapping[str, Tensor]) -> dict[str, Any]:
         states = {}

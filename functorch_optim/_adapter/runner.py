@@ -27,7 +27,9 @@ class Runner:
     optimizer's attributes but not writes.
     """
 
-    def __init__(self, tx: GradientTransformation, module: nn.Module | None, compiled: bool) -> None:
+    def __init__(
+        self, tx: GradientTransformation, module: nn.Module | None, compiled: bool
+    ) -> None:
         self.tx, self.module, self.compiled = tx, module, compiled
         self.live: LivePlan | None = None
         self.shown: dict[Source, Any] = {}
@@ -59,7 +61,9 @@ class Runner:
             self._engine.hypers.assign(live.values_for(self._engine.hypers.settings))
         return live
 
-    def prepare(self, optimizer: torch.optim.Optimizer, check_schedules: bool = True) -> tuple[Engine, Grads]:
+    def prepare(
+        self, optimizer: torch.optim.Optimizer, check_schedules: bool = True
+    ) -> tuple[Engine, Grads]:
         """The engine, with state created or taken over as needed, and the gradients for it."""
         live = self.current(optimizer)
         grads: Grads = [param.grad for param in live.params]
@@ -98,7 +102,9 @@ class Runner:
         plain = PlainStates(plan) if plan.plain else None
         others = plan.leaves.tensors[len(live.params) :]
         found = self._found(optimizer, live, engine.storage.addresses, plain)
-        homes = engine.storage.bind(live.params + others, [found[a] for a in engine.storage.addresses])
+        homes = engine.storage.bind(
+            live.params + others, [found[a] for a in engine.storage.addresses]
+        )
         found.update(zip(engine.storage.addresses, homes, strict=True))
 
         own = set(live.params)
@@ -134,7 +140,9 @@ class Runner:
             check_shape(f"The state {key!r} of {owner}", found[leaf, key], first)
 
         for leaf in dict.fromkeys(leaf for leaf, _ in addresses):
-            states = firsts if leaf is None else plan.first_leaf_state(leaf, live.params[leaf].detach())
+            states = (
+                firsts if leaf is None else plan.first_leaf_state(leaf, live.params[leaf].detach())
+            )
             for key, first in states.items():
                 take(leaf, key, first)
         for address, first in (plain.firsts if plain else {}).items():
@@ -177,7 +185,12 @@ class Runner:
             slots = sorted(enumerate(engine.hypers.settings), key=lambda slot: slot[1].hidden)
             for slot, setting in slots:  # under layer decay the top layer comes last, and wins
                 source = setting.source
-                if source and source.key == "lr" and not setting.ahead and source.group < len(groups):
+                if (
+                    source
+                    and source.key == "lr"
+                    and not setting.ahead
+                    and source.group < len(groups)
+                ):
                     name = groups[source.group].get("name", source.group)
                     found["lr" if len(groups) == 1 else f"lr/{name}"] = values[slot].clone()
         return found

@@ -56,7 +56,9 @@ def state_dict(tx: GradientTransformation, state: State) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "chain": signature(tx), "state": flat}
 
 
-def load_state_dict(tx: GradientTransformation, checkpoint: Mapping[str, Any], params: Tree) -> State:
+def load_state_dict(
+    tx: GradientTransformation, checkpoint: Mapping[str, Any], params: Tree
+) -> State:
     """The state that `fo.state_dict` saved, as a copy on the devices of `params`.
 
     A checkpoint of another chain, another model or a newer format raises `ValueError`.

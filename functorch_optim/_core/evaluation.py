@@ -23,7 +23,12 @@ def eval_weights(plan: Plan, leaf: int, param: Tensor, state: Mapping[str, Tenso
         held = {name: state.get(stage.prefix + name) for name in stage.formula.leaf_scalars}
         tensors = {name: state.get(stage.prefix + name) for name in plan.probe(stage, leaf)}
         if stage.members[leaf] and all(t is not None for t in (*held.values(), *tensors.values())):
-            s = Scalars({name: state[stage.prefix + name].to(weights.device, weights.dtype) for name in held})
+            s = Scalars(
+                {
+                    name: state[stage.prefix + name].to(weights.device, weights.dtype)
+                    for name in held
+                }
+            )
             own = {name: state[stage.prefix + name] for name in tensors}
             found = stage.formula_for(leaf).eval_leaf(own, weights, s)
             if found is not None:

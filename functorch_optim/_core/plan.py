@@ -181,7 +181,9 @@ def _variants(stage: Stage) -> tuple[list[Formula], list[int]]:
             )
     if not changed:
         return [formula._structure()], stage.variant
-    options = [tuple([stage.columns[n][i].value for n in changed]) for i in range(len(stage.variant))]
+    options = [
+        tuple([stage.columns[n][i].value for n in changed]) for i in range(len(stage.variant))
+    ]
     places = {values: place for place, values in enumerate(dict.fromkeys(options))}
     variants = [formula._with(dict(zip(changed, v, strict=True)))._structure() for v in places]
     return variants, [places[values] for values in options]

@@ -26,7 +26,9 @@ class Sweep(Protocol):
 
     def apply(self, stage: Stage, values: Values, on: Tensor | None) -> None: ...
 
-    def call(self, stage: Stage, plain: Plain, tree_on: Tensor | None, on: Tensor | None) -> None: ...
+    def call(
+        self, stage: Stage, plain: Plain, tree_on: Tensor | None, on: Tensor | None
+    ) -> None: ...
 
 
 class Outcome(NamedTuple):

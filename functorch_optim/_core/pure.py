@@ -22,7 +22,11 @@ NO_SECOND_GRADIENT = (
 
 
 def update(
-    plan: Plan, grads: Sequence[Tensor | None], state: State, has_params: bool, extras: Mapping[str, Any]
+    plan: Plan,
+    grads: Sequence[Tensor | None],
+    state: State,
+    has_params: bool,
+    extras: Mapping[str, Any],
 ) -> tuple[list[Tensor], State]:
     """Each leaf's update, and the new state."""
     plan.check_extras(extras)
@@ -31,7 +35,9 @@ def update(
     carried: Mapping[int, Sequence[Tensor]] = {}
     scratch: dict[str, dict[int, Tensor]] = {}
 
-    def run_pass(stages: Sequence[Stage], grads: Sequence[Tensor | None]) -> tuple["_Sweep", Outcome]:
+    def run_pass(
+        stages: Sequence[Stage], grads: Sequence[Tensor | None]
+    ) -> tuple["_Sweep", Outcome]:
         sweep = _Sweep(plan, plan.without_frozen(grads), state, scratch, has_params, extras)
         rates = plan.rate_metrics()
         return sweep, run(plan, stages, hypers, scalars, sweep.present, sweep, carried, rates)
@@ -104,7 +110,9 @@ def _hypers(plan: Plan, stage: Stage, scalars: Values) -> Values:
             for setting in column.settings:
                 value = value_at(setting, scalars[stage.clock], plan.device)
                 factor = setting.factor * setting.hidden
-                values.append(value if isinstance(factor, float) and factor == 1 else value * factor)
+                values.append(
+                    value if isinstance(factor, float) and factor == 1 else value * factor
+                )
             if len(values) == 1:
                 hypers[name] = values[0]
             else:
@@ -125,7 +133,9 @@ class _Sweep:
         self.plan, self.scratch, self.has_params, self.extras = plan, scratch, has_params, extras
         self.state = {k: dict(v) if type(v) is dict else v for k, v in state.items()}
         self.grads, tensors = grads, plan.leaves.tensors
-        self.updates = [None if g is None else _like(g, w) for g, w in zip(grads, tensors, strict=True)]
+        self.updates = [
+            None if g is None else _like(g, w) for g, w in zip(grads, tensors, strict=True)
+        ]
         self.present = None
         if plan.fills_gaps:
             self.present = torch.tensor([g is not None for g in grads], device=plan.device)
@@ -170,7 +180,9 @@ class _Sweep:
                 param = missing
             elif not stage.formula._raw_param:
                 param = promote(param)
-            visits.append((i, None if flags is None else flags[i].to(grad.device), grad, state, param, s))
+            visits.append(
+                (i, None if flags is None else flags[i].to(grad.device), grad, state, param, s)
+            )
         return visits
 
     def measure(self, stage: Stage, values: Values, on: Tensor | None) -> list[Tensor]:
@@ -210,7 +222,9 @@ class _Sweep:
             self.state[key] = state
         for i, update in updates.items():
             if self.updates[i] is not None:
-                self.updates[i] = None if update is None else gated(update, on, i, leaves.tensors[i])
+                self.updates[i] = (
+                    None if update is None else gated(update, on, i, leaves.tensors[i])
+                )
 
     def write_scalars(self, changed: Values) -> None:
         self.state.update({key: value for key, value in changed.items() if key in self.state})

@@ -170,7 +170,9 @@ class instance_of(Selector):
 
     def __init__(self, model: nn.Module, *types: type, optional: bool = False) -> None:
         if not (isinstance(model, nn.Module) and types and all(isinstance(t, type) for t in types)):
-            raise ValueError("instance_of takes a model and classes: instance_of(model, nn.Linear).")
+            raise ValueError(
+                "instance_of takes a model and classes: instance_of(model, nn.Linear)."
+            )
         owned = [(raw, clean) for raw, clean, owner, _ in walk(model) if isinstance(owner, types)]
         object.__setattr__(self, "types", tuple(kind.__name__ for kind in types))
         object.__setattr__(self, "optional", optional)

@@ -50,7 +50,9 @@ def check_state(plan: Plan, state: State) -> None:
     missing = [key for key in expected if key not in state]
     extra = [key for key in state if key not in allowed]
     if missing or extra:
-        raise ValueError(f"This is another chain's state: {difference(missing, extra, 'it')}. {_FIX}")
+        raise ValueError(
+            f"This is another chain's state: {difference(missing, extra, 'it')}. {_FIX}"
+        )
     for key, wanted in shapes.items():
         _check_leaves(key, wanted, state[key])
 

@@ -39,9 +39,7 @@ class GradientTransformation:
         {'w': tensor([-0.5000,  0.5000])}
     """
 
-    def __init__(
-        self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
-    ) -> None:
+    def __init__(self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]) -> None:
         object.__setattr__(self, "_plain", Plain(init, update))
 
     def init(self, params: Tree) -> State:
@@ -68,8 +66,13 @@ class GradientTransformation:
         state = self._inner_state(plan, state)
         check_state(plan, state)
         updates, state = pure.update(plan, paired, state, params is not None, extras)
-        known = [params is not None or g is not None or u.ndim > 0 for g, u in zip(paired, updates, strict=True)]
-        tree = leaves.tree([u if shaped else None for u, shaped in zip(updates, known, strict=True)])
+        known = [
+            params is not None or g is not None or u.ndim > 0
+            for g, u in zip(paired, updates, strict=True)
+        ]
+        tree = leaves.tree(
+            [u if shaped else None for u, shaped in zip(updates, known, strict=True)]
+        )
         return tree, self._outer_state(plan, state)
 
     def _stages(self, site: Site, within: list[bool]) -> list[Stage]:

@@ -97,7 +97,9 @@ class Pack:
         places = zip(self._starts, self._params, strict=False)
         return [shaped_like(flat[start : start + p.numel()], p) for start, p in places]
 
-    def bind(self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+    def bind(
+        self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]
+    ) -> dict[str, list[Tensor]]:
         """Move state into new memory, so that whoever holds the old keeps it as it is."""
         self._params = [params[i] for i in self.leaves]
         self._state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
@@ -158,7 +160,9 @@ class Single:
             return is_dense(tensor)
         return (tensor if self._order is None else tensor.permute(self._order)).is_contiguous()
 
-    def bind(self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+    def bind(
+        self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]
+    ) -> dict[str, list[Tensor]]:
         """Adopt state where it lies, unless its layout differs from the parameter's."""
         self._param = param = params[self.leaves[0]]
         homes = {}

@@ -60,7 +60,9 @@ class Compiled:
         name = f"{function.__name__}_{next(_serials)}"
         code = function.__code__.replace(co_name=name)
         own = types.FunctionType(code, function.__globals__, name, closure=function.__closure__)
-        self._guarded = torch.compile(own, backend=_recording_inductor, fullgraph=True, dynamic=dynamic)
+        self._guarded = torch.compile(
+            own, backend=_recording_inductor, fullgraph=True, dynamic=dynamic
+        )
         self._shortcuts: dict[Hashable, _Shortcut] = {}
 
     def ready(self, signature: Hashable, operands: list[Tensor]) -> Call:
@@ -147,7 +149,9 @@ class _CompiledKernel:
 
 def _bound(recipe: Recipe, packed: bool) -> Callable[..., list[Tensor]]:
     def kernel(table: Tensor, *operands: Tensor) -> list[Tensor]:
-        rows, (grad, param, *state) = (Rows(*operands[:3]), operands[3:]) if packed else (None, operands)
+        rows, (grad, param, *state) = (
+            (Rows(*operands[:3]), operands[3:]) if packed else (None, operands)
+        )
         return run_recipe(recipe, table, rows, grad, param, state)
 
     return kernel

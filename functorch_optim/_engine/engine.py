@@ -23,7 +23,6 @@ from .storage import Storage, param_form
 from .sweep import FusedSweep
 
 
-
 class Engine:
     """Call its methods with gradients disabled, after `storage.bind`."""
 
@@ -49,7 +48,10 @@ class Engine:
         self.applied: Tensor | None = None  # each hyperparameter slot's value at the last pass
 
     def step(
-        self, grads: Sequence[Tensor | None], plain_states: Mapping[str, Any], extras: Mapping[str, Any]
+        self,
+        grads: Sequence[Tensor | None],
+        plain_states: Mapping[str, Any],
+        extras: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Update parameters and state, and return the new states of plain-function stages."""
         carried, self._gate_sums = self._gate_sums, {}
@@ -64,7 +66,10 @@ class Engine:
 
     @contextlib.contextmanager
     def perturbed(
-        self, grads: Sequence[Tensor | None], plain_states: Mapping[str, Any], extras: Mapping[str, Any]
+        self,
+        grads: Sequence[Tensor | None],
+        plain_states: Mapping[str, Any],
+        extras: Mapping[str, Any],
     ) -> Iterator[None]:
         """Hold the parameters at SAM's perturbed values, then restore them from a copy."""
         params = [self.storage.parts[i] for i in self._perturbed]
@@ -118,7 +123,10 @@ class Engine:
         plan, parts = self.plan, self.storage.parts
         grads = list(given)
         if self.storage.sharded:
-            grads = [g if g is None else local(g, w) for g, w in zip(grads, plan.leaves.tensors, strict=True)]
+            grads = [
+                g if g is None else local(g, w)
+                for g, w in zip(grads, plan.leaves.tensors, strict=True)
+            ]
         for i in self._singles:
             grad = grads[i]
             if grad is None:
@@ -131,7 +139,9 @@ class Engine:
             elif grad.requires_grad:
                 grads[i] = grad.detach()
         if plan.fills_gaps and not complete and plan.plain:
-            grads = [torch.zeros_like(w) if g is None else g for g, w in zip(grads, parts, strict=True)]
+            grads = [
+                torch.zeros_like(w) if g is None else g for g, w in zip(grads, parts, strict=True)
+            ]
         try:
             for pack in self._packs:
                 pack.load(grads, complete)
@@ -153,12 +163,19 @@ class Engine:
     def _without_autocast(self) -> contextlib.AbstractContextManager[Any]:
         stack = contextlib.ExitStack()
         for device_type in self._device_types:
-            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
+                device_type
+            ):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 
     def _advance(
-        self, finish: Finish, sweep: FusedSweep, values: Tensor, flags: Tensor | None, carried: GateSums
+        self,
+        finish: Finish,
+        sweep: FusedSweep,
+        values: Tensor,
+        flags: Tensor | None,
+        carried: GateSums,
     ) -> Outcome:
         plan, scalars = self.plan, self.storage.scalars
         stages = plan.main_pass if finish == "step" else plan.first_pass
@@ -181,7 +198,6 @@ class Engine:
     ) -> Outcome:
         sweep = FusedSweep(self._layout, eager_kernel, grads, {}, {})
         return self._advance(finish, sweep, values, flags, carried)
-
 
 
 def _owned(leaf: Any) -> Any:

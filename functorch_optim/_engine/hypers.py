@@ -26,7 +26,9 @@ class HyperTable:
             for name, column in stage.columns.items():
                 if column.field.live:
                     start, count = len(self.settings), len(column.settings)
-                    slots = start if count == 1 else self._upload(column.choice, torch.int64) + start
+                    slots = (
+                        start if count == 1 else self._upload(column.choice, torch.int64) + start
+                    )
                     self._slots[-1][name] = slots
                     self.settings += column.settings
                     self.clocks += [stage.clock] * count
@@ -43,7 +45,9 @@ class HyperTable:
         self._values = values
         fixed = [is_number(v) and is_number(f) for v, f in zip(values, self._factors, strict=True)]
         slots = range(len(values))
-        self._numbers = self._upload([values[i] * self._factors[i] if fixed[i] else 0 for i in slots])
+        self._numbers = self._upload(
+            [values[i] * self._factors[i] if fixed[i] else 0 for i in slots]
+        )
         moving = [i for i in slots if not fixed[i]]
         if moving != self._moving:
             self._moving, self._moving_index = moving, self._upload(moving, torch.int64)

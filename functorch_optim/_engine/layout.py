@@ -43,7 +43,10 @@ def make_layout(plan: Plan, parts: Sequence[Tensor], compiled: bool) -> Layout:
     distinct = list(dict.fromkeys(keys))
     shardings = list(dict.fromkeys(block.kind.sharding for block in blocks)) or [None]
     # Ranks may block their shards differently, but must make their collectives in one order.
-    first_leaf = {s: min((min(b.leaves) for b in blocks if b.kind.sharding == s), default=0) for s in shardings}
+    first_leaf = {
+        s: min((min(b.leaves) for b in blocks if b.kind.sharding == s), default=0)
+        for s in shardings
+    }
     shardings.sort(key=first_leaf.__getitem__)
     places = {leaf: place for place, leaf in enumerate(i for b in blocks for i in b.leaves)}
     by_leaf = [places.get(i, len(places)) for i in range(len(plan.leaves.names))]

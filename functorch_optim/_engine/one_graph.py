@@ -24,7 +24,12 @@ class OneGraph:
         self._sum_keys: list[int] = []
 
     def __call__(
-        self, binding: int, values: Tensor, flags: Tensor, grads: dict[int, Tensor], carried: GateSums
+        self,
+        binding: int,
+        values: Tensor,
+        flags: Tensor,
+        grads: dict[int, Tensor],
+        carried: GateSums,
     ) -> Outcome:
         """`binding` changes whenever the tensors that the pass reads by itself are replaced."""
         carried_keys = [gate for gate, sums in carried.items() for _ in sums]

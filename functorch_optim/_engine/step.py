@@ -126,6 +126,8 @@ class _Step:
         memory = {part.untyped_storage().data_ptr() for part in engine.storage.parts}
 
         def borrowed(grad: Tensor) -> bool:
-            return grad.layout == torch.strided and local(grad).untyped_storage().data_ptr() in memory
+            return (
+                grad.layout == torch.strided and local(grad).untyped_storage().data_ptr() in memory
+            )
 
         return [grad.clone() if grad is not None and borrowed(grad) else grad for grad in grads]

@@ -27,7 +27,9 @@ def check_writable(plan: Plan, parts: Sequence[Tensor]) -> None:
     for name, part, frozen in zip(plan.leaves.names, parts, plan.site.frozen, strict=True):
         if frozen or not part.numel():
             continue
-        if any(size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)):
+        if any(
+            size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)
+        ):
             raise ValueError(f"{name!r} is an expanded view, which cannot be written to. Clone it.")
         twin = seen.setdefault((part.device, part.data_ptr()), name)
         if twin != name:
@@ -84,7 +86,9 @@ class Storage:
         self._pointers = self._pointers_of([*params, *homes])
         return homes
 
-    def _part(self, held: dict[Address, Tensor], address: tuple[int, str], taken: set[int]) -> Tensor:
+    def _part(
+        self, held: dict[Address, Tensor], address: tuple[int, str], taken: set[int]
+    ) -> Tensor:
         """This rank's part of a state tensor, in memory that nothing else of the step uses."""
         param = self._layout.plan.leaves.tensors[address[0]]
         dtype = working_dtype(param.dtype)

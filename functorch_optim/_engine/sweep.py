@@ -77,16 +77,22 @@ class FusedSweep:
         pairs = zip(grads, leaves.tensors, strict=True)
         given = [param if grad is None else as_shard_of(grad, param) for grad, param in pairs]
         state = self.plain_states.get(key, ())
-        updates, state = plain.call(stage, leaves, given, state, leaves.tensors, self.extras, tree_on)
+        updates, state = plain.call(
+            stage, leaves, given, state, leaves.tensors, self.extras, tree_on
+        )
         if key in self.plain_states:
             self.plain_states[key] = state
         for i, new in updates.items():
             param = leaves.tensors[i]
             # A copy, because the function may have returned the parameter that is about to change.
-            grads[i] = grads[i].zero_() if new is None else gated(local(new, param), on, i, param).clone()
+            grads[i] = (
+                grads[i].zero_() if new is None else gated(local(new, param), on, i, param).clone()
+            )
         self.segments.append((self.waiting, self.grads))
         self.waiting = []
-        self._load([None if old is None else new for old, new in zip(self.grads, grads, strict=True)])
+        self._load(
+            [None if old is None else new for old, new in zip(self.grads, grads, strict=True)]
+        )
 
     def _load(self, grads: Grads) -> None:
         self.grads = grads
@@ -123,7 +129,9 @@ class FusedSweep:
                 if block.rows is None:
                     table = table[block.leaves[0]].detach()
                 for grad, param, state in block.pieces(self.grads):
-                    calls.append((b, kernel(table, block.rows, grad, param, [state[key] for key in keys])))
+                    calls.append(
+                        (b, kernel(table, block.rows, grad, param, [state[key] for key in keys]))
+                    )
         if finish == "measure":
             calls.reverse()  # it then ends on the memory with which the next pass begins
         outputs = [call() for _, call in calls]

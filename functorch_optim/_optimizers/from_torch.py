@@ -39,7 +39,9 @@ def sgd(
         >>> tx = fo.sgd(0.1, momentum=0.9, nesterov=True)
     """
     direction = trace(momentum, dampening=dampening, nesterov=nesterov)
-    if nesterov and ((is_number(momentum) and not momentum) or (is_number(dampening) and dampening)):
+    if nesterov and (
+        (is_number(momentum) and not momentum) or (is_number(dampening) and dampening)
+    ):
         raise ValueError("sgd: nesterov=True needs a momentum above 0 and a dampening of 0.")
     return _descend(direction, lr, weight_decay, mask, maximize)
 

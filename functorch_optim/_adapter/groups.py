@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core.fields import is_number
+from .._core.names import aliases_in
 from .._core.pure import value_at
 from .._core.stage import Setting, Stage, split_name
 from .._core.transformation import GradientTransformation
-from .layout import UNNAMED, GroupLayout, ParamGroup, aliases_in
+from .layout import UNNAMED, GroupLayout, ParamGroup
 
 TWO_SCHEDULES = (
     "{key!r} has two schedules: the chain holds one, and {other}. Keep one owner: give the chain "
@@ -116,7 +117,7 @@ def resolve(
     for group in given[len(existing) :]:
         parts = _split(layout, group, start)
         if len(given) == 1 and len(layout.site.declared) == 1:
-            parts = _with_empty_groups(parts, group, layout.site.declared[0], defaults)
+            parts = _with_empty_groups(parts, group, layout.site.declared[0])
         resolved += [{**defaults, **part} for part in parts or [group]]
         start += len(group["params"])
     if not existing:
@@ -166,21 +167,24 @@ def _with_empty_groups(
     parts: list[ParamGroup],
     group: ParamGroup,
     declared: dict[str, dict[str, Any]],
-    defaults: dict[str, Any],
 ) -> list[ParamGroup]:
     """Keep a group that took no leaf, so that the layout does not depend on the model."""
     if "name" in group or not all(part.get("name") in declared for part in parts):
         return parts
     complete = []
     for name, values in declared.items():
-        plain = {
-            key: value for key, value in values.items() if is_number(value) and key in defaults
-        }
+        plain = {key: value for key, value in values.items() if _is_plain(value)}
         empty = {**plain, **group, "params": [], "name": name}
         if "param_names" in group:
             empty["param_names"] = []
         complete += [part for part in parts if part["name"] == name] or [empty]
     return complete
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float)
+    )
 
 
 def _warn_about_decay(layout: GroupLayout, groups: Sequence[ParamGroup]) -> None:

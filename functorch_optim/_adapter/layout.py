@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.fields import NonNegative
 from .._core.formula import LeafState, Scalars, Stepped
-from .._core.names import walk
+from .._core.names import aliases_in
 from .._core.stage import Site, Stage
 from .._core.torch_private import is_fsdp1_piece
 from .._core.transformation import GradientTransformation, Rule
@@ -32,13 +32,6 @@ def params_of(groups: Sequence[ParamGroup]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
-def aliases_in(module: nn.Module | None) -> dict[Tensor, list[str]]:
-    aliases: dict[Tensor, list[str]] = {}
-    for _, name, _, param in walk(module) if module is not None else ():
-        aliases.setdefault(param, []).append(name)
-    return aliases
-
-
 def _given_names(groups: Sequence[ParamGroup]) -> Iterator[str | None]:
     for group in groups:
         names = group.get("param_names", ())
@@ -49,10 +42,11 @@ def _leaves(groups: Sequence[ParamGroup], module: nn.Module | None) -> Leaves:
     """The groups' parameters, then the module's others, which patterns may match too."""
     in_module = aliases_in(module)
     params = params_of(groups)
-    names, aliases = [], []
+    names: list[str] = []
+    aliases: list[tuple[str, ...]] = []
     for i, (param, given) in enumerate(zip(params, _given_names(groups), strict=True)):
-        named = given is not None and not given.startswith(UNNAMED)
-        aliases.append(tuple(in_module.pop(param, [given] if named else [])))
+        own = [given] if given is not None and not given.startswith(UNNAMED) else []
+        aliases.append(tuple(in_module.pop(param, own)))
         names.append(aliases[-1][0] if aliases[-1] else given or str(i))
         check_tensor(names[-1], param, "The optimizer")
         if is_fsdp1_piece(param):

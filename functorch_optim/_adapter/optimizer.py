@@ -222,7 +222,7 @@ def _step(
 def _only_creates_state(optimizer: Optimizer) -> bool:
     """Whether this is torch.distributed.checkpoint's dummy step: no rate, and zero gradients."""
     rates = [group["lr"] for group in optimizer.param_groups]
-    if any(isinstance(lr, Tensor) and not lr.is_cpu or lr != 0 for lr in rates):
+    if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
         return False
     grads = [p.grad for p in params_of(optimizer.param_groups) if p.grad is not None]
     dense = all(grad.layout == torch.strided for grad in grads)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .fields import Checked
 from .order import check_early
 from .stage import Site, Stage, empty_site
 from .transformation import GradientTransformation, check_transformation
@@ -72,6 +73,18 @@ def check_built(tx: GradientTransformation) -> None:
 def signature(tx: GradientTransformation) -> str:
     """The stages in order, by which a checkpoint recognises its chain."""
     return " > ".join(stage.title + stage.suffix for stage in stages_without_leaves(tx))
+
+
+@dataclass(frozen=True)
+class Wrapper(Checked, GradientTransformation):
+    """A transformation that changes the stages of another. It is checked when it is built."""
+
+    tx: GradientTransformation
+
+    def __post_init__(self) -> None:
+        check_transformation(type(self).__name__, self.tx)
+        super().__post_init__()
+        check_built(self)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeGuard
 
 from torch import Tensor
 
@@ -60,6 +61,7 @@ Fraction: TypeAlias = Annotated[Hyper, Range(at_least=0, at_most=1)]
 Decay: TypeAlias = Annotated[Hyper, Range(at_least=0, below=1)]
 Betas: TypeAlias = tuple[Decay, Decay]
 Value: TypeAlias = Annotated[float | Tensor, Range()]
+Size: TypeAlias = Annotated[float, Range(at_least=0)]
 Count: TypeAlias = Annotated[int, Range(at_least=0)]
 PositiveCount: TypeAlias = Annotated[int, Range(at_least=1)]
 
@@ -70,6 +72,7 @@ class Field(NamedTuple):
     kind: Any  # LIVE for a hyperparameter, or else the annotated type
     bounds: Range = Range()
     parts: tuple["Field", ...] = ()  # the members of a fixed-length tuple
+    optional: bool = False
 
     @property
     def live(self) -> bool:
@@ -92,13 +95,19 @@ def _field(hint: Any) -> Field:
         return Field(tuple, parts=tuple(_field(argument) for argument in arguments))
     if origin is Annotated:
         ranges = [note for note in arguments[1:] if isinstance(note, Range)]
-        return Field(LIVE if LIVE in arguments[1:] else arguments[0], *ranges[-1:])
+        kind = LIVE if LIVE in arguments[1:] else arguments[0]
+        return Field(kind, ranges[-1] if ranges else Range())
+    if origin in (typing.Union, types.UnionType) and arguments[1:] == (type(None),):
+        inner = _field(arguments[0])
+        if inner.live:
+            raise TypeError("A hyperparameter cannot be None. Give it a number as its default.")
+        return inner._replace(optional=True)
     if origin is Literal:
         return Field(arguments)
     return Field(hint)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -108,6 +117,8 @@ def is_tree(value: Any) -> bool:
 
 def checked(where: str, value: Any, field: Field) -> Any:
     """The value in its canonical form, or a `ValueError` that names `where`."""
+    if value is None and field.optional:
+        return None
     if field.parts:
         if not isinstance(value, list | tuple) or len(value) != len(field.parts):
             raise ValueError(f"{where} must be {len(field.parts)} values, but is {value!r}.")
@@ -144,10 +155,9 @@ def checked_hyper(where: str, value: Any, bounds: Range) -> Any:
 
 
 def _checked_number(where: str, value: Any, bounds: Range) -> Any:
-    if not is_number(value):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            hint = " Convert text with float()." if isinstance(value, str) else ""
-            raise ValueError(f"{where} must be a number, but is {value!r}.{hint}")
+    if not is_number(value) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        hint = " Convert text with float()." if isinstance(value, str) else ""
+        raise ValueError(f"{where} must be a number, but is {value!r}.{hint}")
     if type(value) not in (int, float):
         value = float(value)  # a NumPy scalar would not load with weights_only=True
     if value not in bounds:

@@ -89,6 +89,8 @@ class Formula(Checked):
     _mask_zeroes: ClassVar[str | None] = None
     # Param-group keys that differ from the field's name.
     _keys: ClassVar[Mapping[str, str]] = {}
+    # Options that only set the first state, and so stay out of the param groups.
+    _unlisted: ClassVar[tuple[str, ...]] = ()
     # Hyperparameters that feed tree scalars, and so cannot differ between leaves.
     _uniform: ClassVar[tuple[str, ...]] = ()
     # Hyperparameters whose value at the next step is wanted too, as `next_<name>`.

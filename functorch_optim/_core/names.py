@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from .torch_private import WRAPPER_SEGMENTS
 
@@ -20,6 +20,14 @@ def walk(module: nn.Module) -> Iterator[tuple[str, str, nn.Module, nn.Parameter]
         prefixes[path] = prefix, owner
         for name, param in owner.named_parameters(recurse=False, remove_duplicate=False):
             yield f"{path}.{name}" if path else name, prefix + name, owner, param
+
+
+def aliases_in(module: nn.Module | None) -> dict[Tensor, list[str]]:
+    """Each parameter's clean names, in the order of `named_parameters`."""
+    aliases: dict[Tensor, list[str]] = {}
+    for _, name, _, param in walk(module) if module is not None else ():
+        aliases.setdefault(param, []).append(name)
+    return aliases
 
 
 def _is_wrapping(parent: nn.Module, segment: str) -> bool:

@@ -37,6 +37,12 @@ class Plan:
 
     def _check(self) -> None:
         names, tensors = self.leaves.names, self.leaves.tensors
+        unclaimed = [names[i] for i in self.site.unclaimed if not self.site.frozen[i]]
+        if unclaimed:
+            raise ValueError(
+                f"No part of the partition takes {listing(unclaimed)}. Add a last part whose "
+                "selector is None, or fo.freeze them."
+            )
         routes = {self.route(i): i for i in range(len(names)) if not self.site.frozen[i]}
         # A masked optimizer: the leaves that it leaves out need a step from somewhere else.
         partial = [s for s in self.stages if s.path and _may_step(s) and s.reach != s.members]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .fields import Field, checked_hyper, is_tree
+from .fields import LIVE, Field, checked_hyper, is_tree
 from .formula import Formula, is_mask
 from .selectors import both, select
 from .trees import Leaves, spread
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
     """One value of a hyperparameter or an option."""
 
     value: Any
-    factor: float = 1.0  # from `times`, where it cannot be multiplied into the value at once
+    factor: Any = 1.0  # from `times`, where it cannot be multiplied into the value at once
     hidden: float = 1.0  # from layer decay or a mask, which param groups do not show
     ahead: int = 0  # added to the count that a schedule reads
     source: Any = None  # where the adapter reads the value at each step
@@ -83,6 +83,7 @@ class Site:
         self.labels: list[tuple[tuple[int, str], ...]] = [()] * len(leaves.names)
         # For each set of groups or parts: the values that each name sets.
         self.declared: list[dict[str, dict[str, Any]]] = []
+        self.unclaimed: list[int] = []  # leaves that no part takes, which must end up frozen
         self._serial = 0
 
     def serial(self) -> int:
@@ -111,7 +112,7 @@ class Stage:
         self.path: tuple[int, ...] = ()  # the masks and parts around it
         self.waivers: tuple[int, ...] = ()  # the `check=False` chains around it
         self.gate: Stage | None = None
-        self.hidden: tuple[str, ...] = ()  # columns that param groups do not show
+        self.hidden = formula._unlisted  # columns that param groups do not show
         self.columns: dict[str, Column] = {}
         for name, field in formula._fields.items():
             value, where = getattr(formula, name), f"{self.name}: {name}"
@@ -139,6 +140,12 @@ class Stage:
         self.columns[name] = self.columns[name].refined(
             factors, lambda setting, factor: setting._replace(hidden=setting.hidden * factor)
         )
+
+    def add_flags(self, name: str, flags: Sequence[bool]) -> None:
+        """Give the hooks a scalar that is 1 for some leaves and 0 for the rest."""
+        choice = [int(flag) for flag in flags]
+        self.columns[name] = Column([Setting(0.0), Setting(1.0)], choice, Field(LIVE))
+        self.hidden += (name,)
 
     @property
     def title(self) -> str:

@@ -103,3 +103,37 @@ class cosine_decay_schedule(BuiltinSchedule):
     def _at(self, t: Tensor) -> Tensor:
         height = half_cosine(progress(t, 0, self.decay_steps)) ** self.exponent
         return line(self.alpha, 1.0, height) * self.init_value
+
+
+@dataclass(frozen=True)
+class exponential_decay(BuiltinSchedule):
+    """`init * decay_rate^((t - transition_begin) / transition_steps)`.
+
+    Args:
+        init_value: The value until `transition_begin`.
+        transition_steps: The steps in which the value changes by `decay_rate`.
+        decay_rate: The factor.
+        transition_begin: The decay's first step.
+        staircase: Round the exponent down.
+        end_value: Where to stop.
+
+    Example:
+        >>> float(fo.exponential_decay(1.0, 10, 0.5, staircase=True)(25))
+        0.25
+    """
+
+    init_value: Value
+    transition_steps: PositiveCount
+    decay_rate: Exponent
+    transition_begin: Count = 0
+    staircase: bool = False
+    end_value: Value | None = None
+
+    def _at(self, t: Tensor) -> Tensor:
+        periods = (t - self.transition_begin).clamp(min=0) / self.transition_steps
+        value: Tensor = self.decay_rate ** (periods.floor() if self.staircase else periods)
+        value = value * self.init_value
+        if self.end_value is None:
+            return value
+        end = torch.zeros_like(value) + self.end_value
+        return value.maximum(end) if self.decay_rate < 1 else value.minimum(end)

@@ -51,3 +51,65 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
         done = progress(t, self.warmup_steps, self.decay_steps - self.warmup_steps)
         later = line(self.end_value, self.peak_value, half_cosine(done) ** self.exponent)
         return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
+
+
+@dataclass(frozen=True)
+class warmup_stable_decay_schedule(BuiltinSchedule):
+    """A line up to `peak_value`, a plateau, and a line down to `end_value`.
+
+    Args:
+        init_value: The first value.
+        peak_value: The plateau.
+        warmup_steps: The warm-up's length.
+        total_steps: The whole schedule's length.
+        cooldown_steps: The length of the final decay.
+        end_value: The value from step `total_steps` on.
+
+    Example:
+        >>> schedule = fo.warmup_stable_decay_schedule(0.0, 1.0, 10, 100, 20)
+        >>> [float(schedule(t)) for t in (5, 50, 90, 100)]
+        [0.5, 1.0, 0.5, 0.0]
+
+    Hu et al., "MiniCPM: unveiling the potential of small language models", 2024.
+    """
+
+    init_value: Value
+    peak_value: Value
+    warmup_steps: Count
+    total_steps: PositiveCount
+    cooldown_steps: Count
+    end_value: Value = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warmup_steps + self.cooldown_steps > self.total_steps:
+            raise ValueError(
+                f"warmup_steps ({self.warmup_steps}) and cooldown_steps ({self.cooldown_steps}) "
+                f"must fit into total_steps ({self.total_steps})."
+            )
+
+    def _at(self, t: Tensor) -> Tensor:
+        done = progress(t, self.total_steps - self.cooldown_steps, self.cooldown_steps)
+        later = line(self.end_value, self.peak_value, 1 - done)
+        return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
+
+
+@dataclass(frozen=True)
+class inverse_sqrt_schedule(BuiltinSchedule):
+    """A line from `init_value` to `peak_value`, then `peak_value * sqrt(warmup_steps / t)`.
+
+    Example:
+        >>> schedule = fo.inverse_sqrt_schedule(0.0, 1.0, 100)
+        >>> [float(schedule(t)) for t in (50, 100, 400)]
+        [0.5, 1.0, 0.5]
+
+    Vaswani et al., "Attention is all you need", 2017.
+    """
+
+    init_value: Value
+    peak_value: Value
+    warmup_steps: PositiveCount
+
+    def _at(self, t: Tensor) -> Tensor:
+        later = (t / self.warmup_steps).clamp(min=1).rsqrt() * self.peak_value
+        return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)

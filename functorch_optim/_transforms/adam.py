@@ -26,14 +26,22 @@ class AdamMoments(Rule):
         return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        step, (beta1, beta2) = s.step + 1, s.betas
+        step, (beta1, beta2) = s.step + 1, s.betas[:2]
+        bias1, root_bias2 = 1 - beta1**step, (1 - beta2**step).sqrt()
         return {
             "step": step,
             "gain1": 1 - beta1,
             "gain2": 1 - beta2,
-            "bias1": 1 - beta1**step,
-            "root_bias2": (1 - beta2**step).sqrt(),
+            "bias1": bias1,
+            "root_bias2": root_bias2,
+            # Both corrections move out of the fraction, which leaves one division a value.
+            "floor": s.eps * root_bias2,
+            "correction": root_bias2 / bias1,
         }
+
+    def _direction(self, m: Tensor, v: Tensor, s: Scalars) -> Tensor:
+        direction: Tensor = m / (safe_sqrt(v) + s.floor) * s.correction
+        return direction
 
     def _moments(self, grad: Tensor, state: LeafState, s: Scalars) -> LeafState:
         return {
@@ -73,13 +81,11 @@ class scale_by_adam(AdamMoments):
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
         moments = super().scalars(s)
-        # Both corrections move out of the fraction, which leaves one division a value.
-        floor = s.eps if self.raw_eps else s.eps * moments["root_bias2"]
-        return {**moments, "floor": floor, "correction": moments["root_bias2"] / moments["bias1"]}
+        return {**moments, "floor": s.eps} if self.raw_eps else moments
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         new = self._moments(grad, state, s)
         v = new["exp_avg_sq"]
         if self.amsgrad:
             v = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
-        return new["exp_avg"] / (safe_sqrt(v) + s.floor) * s.correction, new
+        return self._direction(new["exp_avg"], v, s), new

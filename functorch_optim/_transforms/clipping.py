@@ -1,13 +1,14 @@
 """Limiting the size of gradients."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-from .._core.fields import Bound
+from .._core.fields import Bound, NonNegative, Positive
 from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import safe_sqrt
+from .._core.numerics import safe_divide, safe_sqrt
+from .._core.selectors import Mask
 from .._core.transformation import Rule
 
 
@@ -61,3 +62,68 @@ class clip(Rule):
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         return torch.clamp(grad, -s.max_delta, s.max_delta), {}
+
+
+@dataclass(frozen=True)
+class clip_by_block_rms(Rule):
+    """Limit each leaf's root mean square: `g / max(1, rms(g) / threshold)`.
+
+    Example:
+        >>> tx, grads = fo.clip_by_block_rms(1.0), torch.tensor([2.0, -2.0])
+        >>> tx.update(grads, tx.init(grads))[0]
+        tensor([ 1., -1.])
+    """
+
+    threshold: Bound
+
+    sums = ("squares", "size")
+    sums_per_leaf = True
+
+    def measure(
+        self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars
+    ) -> tuple[Tensor, ...]:
+        return grad * grad, torch.ones_like(grad)
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        rms = safe_sqrt(safe_divide(s.squares, s.size))
+        return {"factor": 1 / (rms / s.threshold).clamp(min=1)}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return grad * s.factor, {}
+
+
+@dataclass(frozen=True)
+class adaptive_grad_clip(Rule):
+    """Limit each unit's gradient norm to `clipping * max(|w|, eps)`.
+
+    A unit is a slice along axis 0, or the whole tensor at rank 0 or 1.
+
+    Args:
+        clipping: The largest ratio of the two norms.
+        eps: The floor under the weights' norm. Param groups show it as `clipping_eps`.
+        mask: The leaves to clip. The paper spares the final layer.
+
+    Example:
+        >>> tx, w = fo.adaptive_grad_clip(0.1), torch.tensor([3.0, 4.0])
+        >>> tx.update(torch.tensor([0.0, 2.0]), tx.init(w), w)[0]
+        tensor([0.0000, 0.5000])
+
+    Brock et al., "High-performance large-scale image recognition without normalization", 2021.
+    """
+
+    clipping: Positive
+    _: KW_ONLY
+    eps: NonNegative = 1e-3
+    mask: Mask | None = None
+
+    elementwise = False
+    _keys = {"eps": "clipping_eps"}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        norm, limit = _unit_norms(grad), _unit_norms(param).clamp(min=s.eps) * s.clipping
+        return grad * torch.where(norm <= limit, 1.0, safe_divide(limit, norm)), {}
+
+
+def _unit_norms(x: Tensor) -> Tensor:
+    squares = x.square()
+    return safe_sqrt(squares.sum(tuple(range(1, x.ndim)), True) if x.ndim > 1 else squares.sum())

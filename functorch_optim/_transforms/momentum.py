@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from .._core.fields import Fraction, NonNegative
+from .._core.fields import Decay, Fraction, NonNegative
 from .._core.formula import LeafState, Scalars, Stepped
 from .._core.transformation import Rule
 
@@ -50,3 +50,32 @@ class trace(Rule):
         buffer = torch.addcmul(grad * s.gain, state["momentum_buffer"], s.momentum)
         update = torch.addcmul(grad, buffer, s.momentum) if self.nesterov else buffer
         return update, {"momentum_buffer": buffer}
+
+
+@dataclass(frozen=True)
+class ema(Rule):
+    """Replace the updates by their moving average, as in Optax.
+
+    `m = decay * m + (1 - decay) * g`, divided by `1 - decay^t` if `debias`. For an average of the
+    weights, see `fo.average_weights`.
+
+    Example:
+        >>> tx = fo.chain(fo.ema(0.9), fo.scale_by_learning_rate(0.1))
+    """
+
+    decay: Decay
+    _: KW_ONLY
+    debias: bool = True
+
+    leaf_scalars = {"ema_step": 0}
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"ema": torch.zeros_like(param)}
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        step = s.ema_step + 1
+        return {"ema_step": step, "gain": 1 - s.decay, "unbias": 1 / (1 - s.decay**step)}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        m = torch.lerp(state["ema"], grad, s.gain)
+        return m * s.unbias if self.debias else m, {"ema": m}

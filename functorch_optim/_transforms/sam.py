@@ -5,15 +5,47 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from .._core.chain import chain
 from .._core.fields import NonNegative, PositiveCount
 from .._core.formula import LeafState, Scalars, Stepped
 from .._core.numerics import safe_divide, safe_sqrt
-from .._core.selectors import Mask
-from .._core.transformation import Rule
+from .._core.selectors import Mask, glob, select
+from .._core.stage import Site, Stage
+from .._core.transformation import GradientTransformation, Rule
 
 
 @dataclass(frozen=True)
-class sam(Rule):
+class Ascent(Rule):
+    """The perturbation `e = rho * T^2 g / (|T g| + epsilon)`, for a diagonal `T`."""
+
+    rho: NonNegative = 0.05
+    _: KW_ONLY
+    epsilon: NonNegative = 1e-9
+    mask: Mask | None = None
+    every: PositiveCount = 1
+
+    role = "ascent"
+    sums = ("squares",)
+
+    def _period(self) -> int:
+        return self.every
+
+    def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
+        return grad
+
+    def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
+        return (self._stretched(grad, param, s).square(),)
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        radius = s.rho if self.every == 1 else torch.where(s.count % self.every == 0, s.rho, 0.0)
+        return {"reach": safe_divide(radius, safe_sqrt(s.squares) + s.epsilon)}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return self._stretched(self._stretched(grad, param, s), param, s) * s.reach, {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class sam(Ascent):
     """Replace the gradient `g` by the gradient at the nearby point `w + e` where the loss is high.
 
         plain:     e = rho * g / (|g| + epsilon)
@@ -41,29 +73,108 @@ class sam(Rule):
     Foret et al., "Sharpness-aware minimization for efficiently improving generalization", 2021.
     """
 
-    rho: NonNegative = 0.05
-    _: KW_ONLY
     adaptive: bool = False
-    epsilon: NonNegative = 1e-9
-    mask: Mask | None = None
-    every: PositiveCount = 1
 
-    role = "ascent"
-    sums = ("squares",)
     leaf_options = ("adaptive",)
-
-    def _period(self) -> int:
-        return self.every
 
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
         return grad * param.abs() if self.adaptive else grad
 
-    def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
-        return (self._stretched(grad, param, s).square(),)
 
-    def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        radius = s.rho if self.every == 1 else torch.where(s.count % self.every == 0, s.rho, 0.0)
-        return {"reach": safe_divide(radius, safe_sqrt(s.squares) + s.epsilon)}
+_BIASES = glob("*bias", optional=True)
+
+
+@dataclass(frozen=True)
+class asam(Ascent):
+    """Adaptive SAM as its paper has it: a floor under the weights' size, and biases unscaled.
+
+        T = |w| + eta,   or 1 for a bias
+        e = rho * T^2 * g / (|T * g| + epsilon)
+
+    Args:
+        rho: The radius.
+        eta: The floor.
+        bias_mask: The biases. By default, the parameters whose name ends in `bias`.
+        epsilon: As in `fo.sam`.
+        mask: As in `fo.sam`.
+        every: As in `fo.sam`.
+
+    Example:
+        >>> tx = fo.chain(fo.asam(rho=0.5), fo.sgd(0.1, momentum=0.9))
+
+    Kwon et al., "ASAM: adaptive sharpness-aware minimization", 2021.
+    """
+
+    rho: NonNegative = 0.5
+    _: KW_ONLY
+    eta: NonNegative = 0.01
+    bias_mask: Mask = _BIASES
+
+    def _stages(self, site: Site, within: list[bool]) -> list[Stage]:
+        stage = Stage(self, site, within)
+        stage.add_flags("is_bias", select(self.bias_mask, site.leaves))
+        return [stage]
+
+    def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
+        return grad * torch.where(s.is_bias > 0, 1.0, param.abs() + s.eta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class gsam_ascent(sam):
+    """SAM that keeps the first gradient for `gsam_descent`."""
+
+    _scratch = ("first_grad",)
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        return self._stretched(self._stretched(grad, param, s), param, s) * s.reach, {}
+        return super().update_leaf(grad, state, param, s)[0], {"first_grad": grad}
+
+
+@dataclass(frozen=True)
+class gsam_descent(Rule):
+    """Take from the second gradient a share of the first one's part at right angles to it."""
+
+    alpha: NonNegative
+
+    sums = ("overlap", "squares")
+    _keys = {"alpha": "gsam_alpha"}
+    _scratch = ("first_grad",)
+
+    def measure(
+        self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars
+    ) -> tuple[Tensor, ...]:
+        return state["first_grad"] * grad, grad * grad
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        return {"along": safe_divide(s.overlap, s.squares)}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        across = state["first_grad"] - grad * s.along
+        # Cleared, in case the leaf gets no first gradient at the next step.
+        return grad - across * s.alpha, {"first_grad": torch.zeros_like(grad)}
+
+
+def gsam(
+    rho: NonNegative = 0.05,
+    *,
+    alpha: NonNegative = 0.1,
+    adaptive: bool = False,
+    epsilon: NonNegative = 1e-9,
+) -> GradientTransformation:
+    """SAM that also narrows the gap between the perturbed and the plain loss.
+
+        u = g2 - alpha * (g1 - <g1, g2> / |g2|^2 * g2)
+
+    It keeps the first gradient `g1` until the second, `g2`, is there: one more copy of the model.
+
+    Args:
+        rho: The radius. The paper lets it follow the learning rate: pass a schedule for that.
+        alpha: The weight of the correction. Param groups show it as `gsam_alpha`.
+        adaptive: As in `fo.sam`.
+        epsilon: As in `fo.sam`.
+
+    Example:
+        >>> tx = fo.chain(fo.gsam(rho=0.1, alpha=0.2), fo.adamw(1e-3))
+
+    Zhuang et al., "Surrogate gap minimization improves sharpness-aware training", 2022.
+    """
+    return chain(gsam_ascent(rho, adaptive=adaptive, epsilon=epsilon), gsam_descent(alpha))

@@ -1,0 +1,1 @@
+"""Different treatment for different parameters."""

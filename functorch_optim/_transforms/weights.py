@@ -1,0 +1,131 @@
+"""Stages that end a chain, and work with the weights that the step is about to produce."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._core.chain import chain
+from .._core.fields import Fraction, PositiveCount
+from .._core.formula import LeafState, Scalars, Stepped
+from .._core.numerics import promote
+from .._core.selectors import Mask
+from .._core.transformation import GradientTransformation, Rule
+
+
+@dataclass(frozen=True)
+class average_weights(Rule):
+    """Keep a moving average of the weights, and leave the updates as they are.
+
+    `a = decay * a + (1 - decay) * (w + u)`, from the first weights. Read it with
+    `fo.eval_params`, or with the adapter's `eval()`. Buffers are not averaged.
+
+    Args:
+        decay: The average's decay. Param groups show it as `average_decay`.
+
+    Example:
+        >>> tx = fo.chain(fo.adamw(1e-3), fo.average_weights(0.999))
+    """
+
+    decay: Fraction = 0.999
+
+    role = "weights"
+    leaf_scalars = {"average_step": 0}
+    _keys = {"decay": "average_decay"}
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"average": param}
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        return {"average_step": s.average_step + 1, "gain": 1 - s.decay}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        average = torch.where(s.average_step > 1, state["average"], param)
+        return grad, {"average": torch.lerp(average, param + grad, s.gain)}
+
+    def eval_leaf(self, state: LeafState, param: Tensor, s: Scalars) -> Tensor:
+        return torch.where(s.average_step > 0, state["average"], param)
+
+
+@dataclass(frozen=True)
+class sync_slow_weights(Rule):
+    """The stage that `lookahead` appends."""
+
+    sync_period: PositiveCount
+    slow_step_size: Fraction
+
+    role = "weights"
+    leaf_scalars = {"lookahead_step": 0}
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"slow_params": param}
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        step = s.lookahead_step + 1
+        return {"lookahead_step": step, "phase": step % self.sync_period}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        slow = torch.where(s.lookahead_step > 1, state["slow_params"], param)
+        slow = torch.where(s.phase == 0, torch.lerp(slow, param + grad, s.slow_step_size), slow)
+        return torch.where(s.phase == 0, slow - param, grad), {"slow_params": slow}
+
+
+def lookahead(
+    tx: GradientTransformation, sync_period: PositiveCount = 5, slow_step_size: Fraction = 0.5
+) -> GradientTransformation:
+    """Every `sync_period` steps, go back to part of the way that `tx` has come.
+
+        slow = slow + slow_step_size * (w - slow),   then w = slow
+
+    The parameters are the fast weights, and the state `slow_params` holds the slow ones.
+
+    Example:
+        >>> tx = fo.lookahead(fo.radam(1e-3), sync_period=6)
+
+    Zhang et al., "Lookahead optimizer: k steps forward, 1 step back", 2019.
+    """
+    return chain(tx, sync_slow_weights(sync_period, slow_step_size))
+
+
+@dataclass(frozen=True)
+class compensate_rounding(Rule):
+    """Keep updates that are too small for bf16 or fp16 weights, by compensated summation.
+
+    What rounding takes from `w + u` is saved, in one float32 a weight, and added to the next
+    update. Put this stage last.
+
+    Args:
+        mask: The parameters to treat.
+
+    Example:
+        >>> tx = fo.chain(fo.sgd(1e-4), fo.compensate_rounding())
+        >>> step, w = fo.make_step(tx), torch.ones(1, dtype=torch.bfloat16)
+        >>> state = tx.init(w)
+        >>> for _ in range(1000):
+        ...     w, state = step(torch.ones_like(w), state, w)
+        >>> round(float(w), 2)
+        0.9
+
+    Zamirai et al., "Revisiting BFloat16 training", 2020.
+    """
+
+    mask: Mask | None = None
+
+    role = "weights"
+    _raw_param = True
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"compensation": torch.zeros_like(param)}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        wanted, weights, grid = (
+            grad + state["compensation"],
+            promote(param),
+            torch.finfo(param.dtype),
+        )
+        exact = (weights + wanted).detach()
+        # Rounded by arithmetic, because the compiler drops a cast down and up again.
+        smallest = max(grid.tiny, torch.finfo(exact.dtype).tiny / grid.eps)
+        spacing = exact.abs().clamp(min=smallest).log2().floor().exp2() * grid.eps
+        lost = (wanted - ((exact / spacing).round() * spacing - weights)).detach()
+        return wanted - lost, {"compensation": lost}

@@ -1,6 +1,7 @@
 """JAX-style optimizers for PyTorch: pure, composable, compiled, and drop-in."""
 
 from ._adapter.optimizer import Optimizer
+from ._adapter.updater import Updater
 from ._core.chain import chain, named
 from ._core.checkpoint import load_state_dict, state_dict
 from ._core.evaluation import eval_params
@@ -86,6 +87,7 @@ __all__ = [
     "Scalars",
     "Schedule",
     "Selector",
+    "Updater",
     "adabelief",
     "adadelta",
     "adafactor",

@@ -28,5 +28,5 @@ def set_mode(optimizer: torch.optim.Optimizer, runner: Runner, train: bool) -> N
             param.copy_(entry.pop(TRAIN_PARAMS))
     for group in optimizer.param_groups:
         group[TRAIN_MODE] = train
-    torch.clear_autocast_cache()  # type: ignore[no-untyped-call]
+    torch.clear_autocast_cache()
     reshard(runner.module)

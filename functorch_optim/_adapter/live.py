@@ -143,9 +143,9 @@ class LivePlan:
                 new = Setting(_checked(source, value, field))
                 if column == stage.formula._switch and new.off != setting.off:
                     return None
-                if not field.live or column in stage.formula._uniform:
-                    if isinstance(new.value, Tensor) or new.value != setting.value:
-                        return None
+                structural = not field.live or column in stage.formula._uniform
+                if structural and (isinstance(new.value, Tensor) or new.value != setting.value):
+                    return None
                 values[source] = new.value
         self._values.update(values)
         self._seen = now

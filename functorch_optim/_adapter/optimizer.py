@@ -19,6 +19,7 @@ from .evaluation import TRAIN_MODE, in_eval_mode, set_mode
 from .groups import as_given, resolve
 from .layout import ParamGroup, params_of
 from .passes import NO_SECOND_GRADIENT, Passes
+from .replay import MicroBatches
 from .runner import Runner
 
 Loss = TypeVar("Loss")
@@ -133,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
             ...     model(x).backward()
             >>> optimizer.step()
         """
-        return self._passes.second(self, grad_scaler, None, extras)
+        return self._passes.second(self, extras, grad_scaler)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients."""
@@ -190,6 +191,25 @@ class Optimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), "_runner": self._runner, "_passes": self._passes}
 
 
+def has_sam(optimizer: Optimizer) -> bool:
+    runner = optimizer._runner
+    return (runner.live or runner.current(optimizer)).plan.ascent is not None
+
+
+def repeat_at_perturbed_weights(
+    optimizer: Optimizer,
+    model: nn.Module,
+    batches: MicroBatches,
+    scaler: torch.amp.GradScaler | None,
+    clip: Callable[[], None],
+) -> None:
+    """SAM's second pass, for those who own the loop. `clip` acts on the first gradient."""
+    optimizer._passes.forget()
+    with optimizer._passes.second(optimizer, {}, scaler, clip, model) as needed:
+        if needed:
+            batches.replay(model)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the engine compiles what is worth it
 def _step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]
@@ -210,13 +230,17 @@ def _step(
     elif closure is not None:
         with torch.enable_grad():
             loss = closure()
-    elif plan.ascent is not None and not passes.done:
-        if not optimizer.state or runner.prepare(optimizer)[0].wants_second_gradient():
-            raise ValueError(NO_SECOND_GRADIENT)
+    elif plan.ascent is not None and not passes.done and _second_gradient_due(optimizer):
+        raise ValueError(NO_SECOND_GRADIENT)
     runner.step(optimizer, extras)
     passes.forget()
     passes.first_draws = None
     return loss
+
+
+def _second_gradient_due(optimizer: Optimizer) -> bool:
+    # Without state it is the first step, and a refusal must not create any.
+    return not optimizer.state or optimizer._runner.prepare(optimizer)[0].wants_second_gradient()
 
 
 def _only_creates_state(optimizer: Optimizer) -> bool:

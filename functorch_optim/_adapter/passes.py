@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._engine.sharding import local, whole
 from .layout import params_of
@@ -61,7 +61,7 @@ class Passes:
         closure: Callable[[], Any],
         extras: Mapping[str, Any],
     ) -> Any:
-        """Call the closure, and again at the perturbed weights unless something in it saw to that."""
+        """Call the closure, and again at the perturbed weights unless it saw to that itself."""
         params = params_of(optimizer.param_groups)
         self.record_draws(optimizer)
         with torch.enable_grad():
@@ -74,7 +74,7 @@ class Passes:
             ):
                 if accumulated:
                     raise ValueError(_ACCUMULATED)
-                with self.second(optimizer, None, None, extras):
+                with self.second(optimizer, extras):
                     closure()
         return loss
 
@@ -82,9 +82,10 @@ class Passes:
     def second(
         self,
         optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler | None,
-        adjust: Callable[[], None] | None,
         extras: Mapping[str, Any],
+        scaler: torch.amp.GradScaler | None = None,
+        adjust: Callable[[], None] | None = None,
+        module: nn.Module | None = None,
     ) -> Iterator[bool]:
         """`adjust` may change the first gradients once they are unscaled."""
         params = params_of(optimizer.param_groups)
@@ -96,7 +97,8 @@ class Passes:
         if all(param.grad is None for param in params):
             raise ValueError("second_pass() needs the first gradient: call backward() before it.")
         engine, grads = self._runner.prepare(optimizer)
-        needed, module = engine.wants_second_gradient(), self._runner.module
+        needed = engine.wants_second_gradient()
+        module = self._runner.module if module is None else module
         draws, self.first_draws, self._second = self.first_draws, None, None
         overflow, unused = None, []
         with contextlib.ExitStack() as stack:
@@ -144,7 +146,10 @@ def _unscale(params: Sequence[Tensor], scaler: torch.amp.GradScaler) -> Tensor:
         scale = scaler.scale(torch.ones((), device=grads[0].device))
         for grad in grads:
             local(grad).div_(scale.to(grad.device))
-        return whole(torch.nn.utils.get_total_norm(grads)) * 0
+        overflow = whole(torch.nn.utils.get_total_norm(grads)) * 0
+        for grad in grads:  # some losses raise on the NaN weights that these would make
+            local(grad).nan_to_num_(0.0, 0.0, 0.0)
+        return overflow
 
 
 @contextlib.contextmanager

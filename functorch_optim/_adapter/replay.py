@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -67,3 +67,34 @@ def reshard(module: nn.Module | None) -> None:
         for child in module.modules():
             if isinstance(child, fsdp.FSDPModule):
                 child.reshard()
+
+
+class MicroBatches:
+    """The forward and backward passes since the last step, which SAM must repeat."""
+
+    def __init__(self) -> None:
+        self._recorded: list[tuple[Callable[[], object], RandomState]] = []
+
+    def __len__(self) -> int:
+        return len(self._recorded)
+
+    def record(self, run: Callable[[], object], module: nn.Module) -> None:
+        """Call this just before the first run, so that the second can have its random draws."""
+        self._recorded.append((run, RandomState(param.device for param in module.parameters())))
+
+    def clear(self) -> None:
+        self._recorded.clear()
+
+    def replay(self, module: nn.Module) -> list[object]:
+        """Run them all again. DDP averages the gradients after the last one only."""
+        results = []
+        for i, (run, draws) in enumerate(self._recorded, start=1):
+            with draws.replayed(), unsynced(module, i < len(self._recorded)):
+                results.append(run())
+        return results
+
+
+def unsynced(module: nn.Module, wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """DDP's `no_sync`, which must cover the forward pass too."""
+    no_sync = getattr(module, "no_sync", None) if wanted else None
+    return contextlib.nullcontext() if no_sync is None else no_sync()

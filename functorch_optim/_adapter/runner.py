@@ -83,7 +83,8 @@ class Runner:
         return engine, grads
 
     def _holds(self, engine: Engine, live: LivePlan, state: Mapping[Tensor, Any]) -> bool:
-        self._entries = entries = list(map(state.get, live.params))
+        entries: list[Any] = list(map(state.get, live.params))
+        self._entries = entries
         anchor = self._holders[0] if self._holders else 0
         try:
             held = [entries[anchor if i is None else i][key] for i, key in engine.storage.addresses]

@@ -111,6 +111,6 @@ def check_early(stages: Sequence[Stage]) -> None:
         # Two masked stages may well act on different leaves: the plan sees to those.
         route = [s for s in stages if s.path == path[: len(s.path)]]
         masked = [s for s in route if getattr(s.formula, "mask", None) is not None]
-        for kept in masked or [None]:
+        for kept in masked or route[:1]:
             check_route([s for s in route if s is kept or not any(s is m for m in masked)])
     check_tree_keys(stages, with_plain=False)

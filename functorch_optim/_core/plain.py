@@ -68,11 +68,9 @@ class Plain(Formula):
         names = tuple([leaves.names[i] for i in members])
         given = Leaves(names, [updates[i] for i in members], ())
         returned = pair(given, result[0], f"the updates of {self.function_name}")
-        new_state = () if is_empty(result[1]) else result[1]
-        before, after = (
-            optree.tree_structure(() if is_empty(state) else state),
-            optree.tree_structure(new_state),
-        )
+        old_state: Tree = () if is_empty(state) else state
+        new_state: Tree = () if is_empty(result[1]) else result[1]
+        before, after = optree.tree_structure(old_state), optree.tree_structure(new_state)
         if before != after:
             raise ValueError(
                 f"{self.function_name} changed the structure of its state from {before} to "

@@ -209,7 +209,7 @@ def compiled_regex(pattern: str) -> re.Pattern[str]:
         ) from None
 
 
-@torch.compiler.assume_constant_result  # Dynamo traces neither fnmatch nor re
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]  # Dynamo cannot trace re
 def _match(kind: str, patterns: tuple[str, ...], optional: bool, aliases: Aliases) -> Any:
     return _cached_match(kind, patterns, optional, aliases)
 

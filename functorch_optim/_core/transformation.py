@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .plan import Plan
 from .selectors import check_mask
 from .stage import Site, Stage
 from .state import State, check_state, first_state
-from .trees import Leaves, Tree, leaves_of, pair
+from .trees import Leaves, Tree, leaves_of, pair, refuse_sharded
 
 
 class GradientTransformation:
@@ -62,6 +62,7 @@ class GradientTransformation:
         """
         leaves = _stand_ins(grads, state) if params is None else leaves_of(params)
         paired = pair(leaves, grads, "grads")
+        refuse_sharded(leaves)
         plan = self._plan(leaves)
         state = self._inner_state(plan, state)
         check_state(plan, state)
@@ -156,6 +157,10 @@ class Rule(Formula, GradientTransformation):
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([ 0.5000, -0.7500])
     """
+
+    if TYPE_CHECKING:  # mypy writes no __init__ for a dataclass without fields
+
+        def __init__(self) -> None: ...
 
     def __post_init__(self) -> None:
         super().__post_init__()

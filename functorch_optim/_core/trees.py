@@ -1,6 +1,7 @@
 """Trees as lists of named leaves. Leaves pair by name, never by position."""
 
 import difflib
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -79,6 +80,23 @@ def check_tensor(name: str, leaf: Any, what: str) -> None:
             f"{what} holds a complex tensor at {name!r}, and only real ones are supported. "
             "Store it as torch.view_as_real(...)."
         )
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        return False
+    # Nobody holds a DTensor without having imported it, and the import takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def refuse_sharded(leaves: Leaves) -> None:
+    for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
+        if is_dtensor(tensor):
+            raise ValueError(
+                f"{name!r} is a DTensor, and the pure update makes no collectives. "
+                "Use fo.make_step or fo.Optimizer for a sharded model."
+            )
 
 
 def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:

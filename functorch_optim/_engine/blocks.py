@@ -35,7 +35,8 @@ class Piece(NamedTuple):
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The axes from the slowest in memory to the fastest."""
-    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -81,13 +81,13 @@ class Engine:
             with torch.no_grad():
                 gate_sums = self._pass("perturb", grads, plain_states, extras, {})[0]
             del grads  # so that the second backward pass can have their memory
-            torch.clear_autocast_cache()  # type: ignore[no-untyped-call]  # it has old weights
+            torch.clear_autocast_cache()  # it has old weights
             yield
             self._gate_sums = gate_sums
         finally:
             with torch.no_grad():
                 copy_all(params, self._backup)
-            torch.clear_autocast_cache()  # type: ignore[no-untyped-call]
+            torch.clear_autocast_cache()
 
     def _pass(
         self,
@@ -103,9 +103,10 @@ class Engine:
         values = self.applied = self.hypers.values(self.storage.scalars)
         # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
         flags = None if complete and not self._compiled else self._flags(present)
+        states: Any = {}
         with self._without_autocast():
             if self._one_graph:
-                outcome, states = self._in_one_graph(finish, grads, values, flags, carried), {}
+                outcome = self._in_one_graph(finish, grads, values, flags, carried)
             else:
                 kernel = compiled_kernel if self._compiled else eager_kernel
                 sweep = FusedSweep(self._layout, kernel, grads, plain_states, extras)

@@ -1,10 +1,11 @@
 """DTensors: the engine works on local shards, and adds up its sums across ranks."""
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._core.trees import is_dtensor
 
 
 class Sharding(NamedTuple):
@@ -12,12 +13,6 @@ class Sharding(NamedTuple):
 
     mesh: Any
     axes: tuple[int, ...]
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    # Nobody holds a DTensor without having imported it, and the import takes a second.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def sharding_of(param: Any) -> Sharding | None:

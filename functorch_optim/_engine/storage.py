@@ -9,9 +9,10 @@ from torch import Tensor
 from .._core.numerics import initial_scalar, working_dtype
 from .._core.plan import Plan, members_of
 from .._core.torch_private import copy_all
+from .._core.trees import is_dtensor
 from .blocks import standalone
 from .layout import Layout
-from .sharding import as_shard_of, is_dtensor, local
+from .sharding import as_shard_of, local
 from .sweep import operand_key
 
 Address: TypeAlias = tuple[int | None, str]  # a leaf, or `None` for the tree, and a state key

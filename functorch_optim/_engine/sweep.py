@@ -1,4 +1,4 @@
-"""The engine's passes over memory. Stages wait until a sum or the end needs them, then run fused."""
+"""The passes over memory. Stages wait until a sum or the end needs them, then run fused."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -148,7 +148,8 @@ class FusedSweep:
         variants = dict(kind.route)
         columns: list[Tensor] = []
         gates: list[tuple[Tensor, int]] = []
-        links, keys = [], []
+        links: list[Link] = []
+        keys: list[str] = []
         for stage, values, on in waiting:
             if stage.index not in variants:
                 continue

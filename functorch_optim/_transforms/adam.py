@@ -1,6 +1,8 @@
 """Adam."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ class AdamMoments(Rule):
     eps: NonNegative = 1e-8
 
     role = "optimizer"
-    leaf_scalars = {"step": 0}
+    leaf_scalars: ClassVar[Mapping[str, float]] = {"step": 0}
 
     def init_leaf(self, param: Tensor) -> LeafState:
         return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}

@@ -1,0 +1,206 @@
+"""The object that owns backward, clipping, scaling and stepping."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._core.chain import stages_without_leaves
+from .._core.transformation import GradientTransformation, check_transformation
+from .clippers import ClipFn, clipper, spares_head
+from .late_binding import EarlyBound
+from .layout import params_of
+from .optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
+from .replay import MicroBatches, unsynced
+
+Result = TypeVar("Result")
+
+
+class Updater:
+    """Backward, unscaling, clipping, SAM and the step in one call, for any torch optimizer.
+
+    Args:
+        model: The model, wrapped or not.
+        optimizer: Any torch optimizer. SAM in the chain of a `fo.Optimizer` is served too.
+        clip_fn: `"norm"`, `"value"`, `"agc"`, or a function of `(parameters, clip_value)`.
+            `"agc"` spares the last two parameters, the head. Under SAM both gradients are clipped.
+        clip_value: The bound, which a named mode needs.
+        clip_params_fn: Returns the parameters to clip. Without it, a model's own
+            `get_clip_parameters()` does.
+        grad_scaler: For float16. An overflow in either of SAM's passes skips the step.
+        create_graph: Passed to `backward`. By default, the optimizer's `second_order`.
+        sam: `fo.sam(...)` or `fo.asam(...)`, for an optimizer that has no SAM of its own.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> updater = fo.Updater(model, optimizer, "norm", 1.0, sam=fo.sam(rho=0.05))
+        >>> for i, x in enumerate(torch.randn(4, 2)):
+        ...     loss = updater.apply(lambda: model(x).square().mean() / 4, accumulate=i < 3)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        clip_fn: str | ClipFn | None = None,
+        clip_value: float | None = None,
+        clip_params_fn: Callable[[], Iterable[Tensor]] | None = None,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        create_graph: bool | None = None,
+        sam: GradientTransformation | None = None,
+    ) -> None:
+        self.model, self.optimizer, self.grad_scaler = model, optimizer, grad_scaler
+        self._clip_fn, self.clip_value = clipper(clip_fn, clip_value), clip_value
+        self._clip_params_fn = clip_params_fn
+        second_order = bool(getattr(optimizer, "second_order", False))
+        self.create_graph = second_order if create_graph is None else create_graph
+        self._sam, self._batches = sam, MicroBatches()
+        self._perturber = (
+            optimizer if isinstance(optimizer, Optimizer) and has_sam(optimizer) else None
+        )
+        if sam is not None:
+            if self._perturber is not None:
+                raise ValueError("The optimizer's chain has SAM already. Drop sam=.")
+            _check_stateless(sam)
+            self._perturber = Optimizer(params_of(optimizer.param_groups), sam, module=model)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self._searches = closure is not None and closure.default is closure.empty
+        if self._searches and not (sam is None and grad_scaler is None):
+            raise ValueError(
+                f"{type(optimizer).__name__} evaluates the loss itself, which works with neither "
+                "SAM nor a GradScaler. Drop sam= and grad_scaler=."
+            )
+
+    def apply(self, loss: Tensor | Callable[[], Tensor], accumulate: bool = False) -> Tensor:
+        """Run backward and, unless accumulating, unscale, clip, step and clear the gradients.
+
+        Args:
+            loss: The loss, or a function that computes it, which SAM needs: it calls every
+                function since the last step again, with the same random draws. Accumulated
+                gradients are summed, so divide the loss by the number of micro-batches.
+            accumulate: Whether more micro-batches follow.
+
+        Returns:
+            The detached loss, at the unperturbed weights.
+        """
+        repeated = self._perturber is not None or self._searches
+        if repeated and not callable(loss):
+            raise ValueError(
+                "This step computes the loss more than once, so it needs a function and not a "
+                "tensor: updater.apply(lambda: loss_fn(model(x), y))."
+            )
+        try:
+            if repeated and callable(loss):
+                self._batches.record(
+                    functools.partial(self._backward, EarlyBound(loss)), self.model
+                )
+            with unsynced(self.model, accumulate and callable(loss)):
+                value = self._backward(loss)
+            if not accumulate:
+                self._step()
+        except BaseException:
+            self.reset()  # or the next step would include a part of this one
+            raise
+        if not accumulate:
+            self.reset()
+        return value
+
+    def _backward(self, loss: Tensor | Callable[[], Tensor]) -> Tensor:
+        value = loss() if callable(loss) else loss
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"The loss must be a tensor, but is {value!r}. Does the function return it?"
+            )
+        scaled = value if self.grad_scaler is None else self.grad_scaler.scale(value)
+        torch.autograd.backward(scaled, create_graph=self.create_graph)
+        return value.detach()
+
+    def _step(self) -> None:
+        scaler, perturber = self.grad_scaler, self._current_perturber()
+        if perturber is not None:
+            repeat_at_perturbed_weights(perturber, self.model, self._batches, scaler, self._clip)
+        if self._searches:
+            self.optimizer.step(self._evaluate)
+        elif scaler is None:
+            self._clip()
+            self.optimizer.step()
+        else:
+            scaler.unscale_(self.optimizer)
+            self._clip()
+            scaler.step(self.optimizer)
+            scaler.update()
+
+    def _current_perturber(self) -> Optimizer | None:
+        """The optimizer that holds SAM. With `sam=` it is one of ours, which never steps."""
+        if self._sam is not None and self._perturber is not None:
+            now, before = [params_of(o.param_groups) for o in (self.optimizer, self._perturber)]
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                self._perturber = Optimizer(now, self._sam, module=self.model)
+        return self._perturber
+
+    def _evaluate(self) -> Any:
+        self.optimizer.zero_grad()
+        losses: list[Any] = self._batches.replay(self.model)
+        self._clip()
+        return sum(losses)
+
+    def _clip(self) -> None:
+        if self._clip_fn is None:
+            return
+        wrapped = (self.model, getattr(self.model, "module", None))
+        own = [m.get_clip_parameters for m in wrapped if hasattr(m, "get_clip_parameters")]  # type: ignore[union-attr]
+        chooser: Any = self._clip_params_fn or (own[0] if own else None)
+        params = list(self.model.parameters() if chooser is None else chooser())
+        if chooser is None and spares_head(self._clip_fn):
+            params = params[:-2]
+        if any(param.grad is not None for param in params):
+            self._clip_fn(params, self.clip_value)
+
+    def reset(self) -> None:
+        """Clear the gradients, and forget the micro-batches since the last step."""
+        self.optimizer.zero_grad()
+        self._batches.clear()
+
+    def get_average_lr(self) -> float:
+        """The mean of the param groups' positive rates, or 0 if there is none."""
+        rates = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+        positive = [rate for rate in rates if rate > 0]
+        return sum(positive) / len(positive) if positive else 0.0
+
+    def after_step(self, fn: Callable[..., Result], *args: Any) -> Result:
+        """Call `fn(*args)` now. It is the place for work that must follow a finished step."""
+        return fn(*args)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoints of the `optimizer` and, if there is one, of the `grad_scaler`."""
+        scaler = {} if self.grad_scaler is None else {"grad_scaler": self.grad_scaler.state_dict()}
+        return {"optimizer": self.optimizer.state_dict(), **scaler}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned. A scaler that the checkpoint lacks stays as it is."""
+        if "optimizer" not in state_dict:
+            raise ValueError(
+                "An Updater's checkpoint has the key 'optimizer'. "
+                "Load an optimizer's own through updater.optimizer.load_state_dict."
+            )
+        self.optimizer.load_state_dict(state_dict["optimizer"])
+        if self.grad_scaler is not None and state_dict.get("grad_scaler"):
+            self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+
+
+def _check_stateless(sam: GradientTransformation) -> None:
+    """Beside a foreign optimizer, SAM has no step count and no say in the second gradient."""
+    check_transformation("sam=", sam)
+    stages = stages_without_leaves(sam)
+    alone = [stage.formula.role for stage in stages] == ["ascent"]
+    settings = [s for stage in stages for column in stage.columns.values() for s in column.settings]
+    if not alone or stages[0].formula._period() != 1 or any(s.scheduled for s in settings):
+        raise ValueError(
+            "sam= takes one fo.sam or fo.asam, without a schedule or every=. "
+            "Put anything else in the chain of a fo.Optimizer."
+        )

@@ -1,0 +1,28 @@
+"""What the translators of other projects' configs share."""
+
+import warnings
+from collections.abc import Collection
+
+from ._reading import Section, convert
+
+_WITHOUT_EFFECT = ("fused", "foreach", "capturable")  # they choose torch's kernels, not results
+
+
+def torch_arguments(given: Section) -> Section:
+    """A torch optimizer's arguments, without those that only choose an implementation."""
+    kept = {key: value for key, value in given.items() if key not in _WITHOUT_EFFECT}
+    if not convert(bool, kept.get("differentiable", False), "differentiable"):
+        kept.pop("differentiable", None)
+    return kept
+
+
+def only(given: Section, known: Collection[str], project: str, where: str) -> Section:
+    """The keys that the project reads. It ignores the rest, which may be typos, so warn."""
+    ignored = [key for key in given if key not in known]
+    if ignored:
+        warnings.warn(
+            f"{where}: {project} ignores {', '.join(map(repr, ignored))}, and so does this "
+            f"builder. It reads: {', '.join(known)}.",
+            stacklevel=3,
+        )
+    return {key: value for key, value in given.items() if key in known}

@@ -1,0 +1,200 @@
+"""The native config: a mapping that describes a whole chain."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._core.chain import chain, named, stages_without_leaves
+from .._core.fields import Field, Range, checked
+from .._core.formula import is_mask
+from .._core.selectors import Selector
+from .._core.transformation import GradientTransformation
+from .._grouping.groups import DEFAULT
+from .._grouping.layer_decay import with_layer_decay
+from .._grouping.parts import freeze, partition
+from .._transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
+from ._groups import grouped
+from ._patterns import selector
+from ._reading import (
+    Section,
+    arguments,
+    call,
+    fail,
+    inside,
+    named_sections,
+    parameters,
+    placed,
+    read,
+)
+from ._registry import OPTIMIZERS, SAM_VARIANTS
+from ._schedules import Run, follows, schedule
+
+
+@dataclass(frozen=True)
+class _Config:
+    optimizer: Any
+    clip: Any = None
+    sam: Any = None
+    no_decay: Any = None
+    schedule: Any = None
+    groups: Any = None
+    freeze: Any = None
+    layer_decay: Any = None
+    parts: Any = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    match: Any
+    optimizer: Any
+    clip: Any = None
+
+
+@dataclass(frozen=True)
+class _LayerDecay:
+    decay: float
+    embeddings: Any
+    blocks: str
+
+
+def from_config(
+    mapping: Mapping[Any, Any],
+    *,
+    total_steps: int | None = None,
+    epochs: float | None = None,
+    steps_per_epoch: int | None = None,
+) -> GradientTransformation:
+    """Build a chain from a config. Nothing in it is imported or evaluated, and it is not changed.
+
+    The chain is freeze, clip, SAM, then the optimizer or the parts, all under the groups and the
+    layer decay. The manual's page on configs lists the keys.
+
+    Args:
+        mapping: Any mapping, such as PyYAML or OmegaConf return. Only `optimizer` is required.
+        total_steps: The run's length, for a schedule that does not state its own.
+        epochs: The same in epochs.
+        steps_per_epoch: For `epochs`, and for a schedule's keys that end in `_epochs`.
+
+    Example:
+        >>> from functorch_optim.config import from_config
+        >>> recipe = {
+        ...     "optimizer": {"name": "AdamW", "lr": "3e-4", "weight_decay": 0.1},
+        ...     "schedule": {"name": "warmup_cosine_decay", "warmup_epochs": 1},
+        ...     "no_decay": ["*.bias", "*norm*"],
+        ... }
+        >>> tx = from_config(recipe, epochs=10, steps_per_epoch=100)
+    """
+    run, config = _run(total_steps, epochs, steps_per_epoch), read(_Config, mapping, "")
+    step = _step(config, run)
+    stages = _clip(config.clip, "clip")
+    if config.freeze is not None:
+        stages.insert(0, freeze(selector(config.freeze, "freeze")))
+    if config.sam is not None and config.sam is not False:
+        factory, given = SAM_VARIANTS.split({} if config.sam is True else config.sam, "sam", "sam")
+        stages.append(_beside(call(factory, _arguments(factory, given, "sam"), "sam"), step))
+    with placed("sam"):
+        tx: GradientTransformation = chain(*stages, step) if stages else step
+    if config.groups is not None:
+        tx = grouped(tx, config.groups, lambda lr, where: _rate(config, run, lr, where))
+    if config.layer_decay is not None:
+        layers = read(_LayerDecay, config.layer_decay, "layer_decay")
+        embeddings = selector(layers.embeddings, "layer_decay.embeddings")
+        with placed("layer_decay"):
+            tx = with_layer_decay(tx, layers.decay, embeddings=embeddings, blocks=layers.blocks)
+    return tx
+
+
+def _run(total_steps: int | None, epochs: float | None, steps_per_epoch: int | None) -> Run:
+    count = Field(int, Range(at_least=1), optional=True)
+    total_steps = checked("total_steps", total_steps, count)
+    steps_per_epoch = checked("steps_per_epoch", steps_per_epoch, count)
+    if epochs is not None:
+        if steps_per_epoch is None or total_steps is not None:
+            raise ValueError(
+                "from_config takes epochs= with steps_per_epoch=, or else total_steps=."
+            )
+        total_steps = round(
+            checked("epochs", epochs, Field(float, Range(above=0))) * steps_per_epoch
+        )
+    return Run(total_steps, steps_per_epoch)
+
+
+def _step(config: _Config, run: Run) -> GradientTransformation:
+    """The optimizer, or the parts with the optimizer for the rest."""
+    decayed = None if config.no_decay is None else ~selector(config.no_decay, "no_decay")
+    parts: dict[str, tuple[Selector | None, GradientTransformation]] = {}
+    for name, given, where in named_sections(config.parts or {}, "parts"):
+        if name == DEFAULT:
+            raise fail(where, "this name belongs to the top-level optimizer. Choose another.")
+        part = read(_Part, given, where)
+        tx = _optimizer(part.optimizer, inside(where, "optimizer"), config, run, decayed)
+        clipping = _clip(part.clip, inside(where, "clip"))
+        if clipping and config.clip is not None:
+            clipping = [named("part", clipping[0])]
+        parts[name] = selector(part.match, inside(where, "match")), chain(*clipping, tx)
+    rest = _optimizer(config.optimizer, "optimizer", config, run, decayed)
+    return partition({**parts, DEFAULT: (None, rest)}) if parts else rest
+
+
+def _optimizer(
+    value: Any, where: str, config: _Config, run: Run, decayed: Selector | None
+) -> GradientTransformation:
+    factory, given = OPTIMIZERS.split(value, where)
+    values, known = _arguments(factory, given, where), parameters(factory)
+    if decayed is not None and "mask" in known:
+        values["mask"] = values["mask"] & decayed if "mask" in values else decayed
+    elif decayed is not None and "weight_decay" in known:
+        raise fail("no_decay", f"cannot reach {where}, whose function has no `mask` argument.")
+    if config.schedule is not None:
+        if "lr" not in known:
+            raise fail("schedule", f"cannot reach {where}, whose function has no `lr` argument.")
+        if "lr" in values:
+            values["lr"] = _rate(config, run, values["lr"], inside(where, "lr"))
+        else:
+            default = known["lr"].default
+            lr = None if default is known["lr"].empty else default
+            values["lr"] = schedule(config.schedule, "schedule", run, lr)
+    tx: GradientTransformation = call(factory, values, where)
+    return tx
+
+
+def _rate(config: _Config, run: Run, lr: float, where: str) -> Any:
+    """A base rate, under the config's schedule if there is one."""
+    if config.schedule is None:
+        return lr
+    with placed(where):
+        checked("the rate", lr, Field(float, Range(at_least=0)))
+    scheduled = schedule(config.schedule, "schedule", run, lr)
+    if not follows(config.schedule, "schedule", lr):
+        raise fail(
+            where,
+            "would have no effect, as the schedule states its own values. Drop one of the two.",
+        )
+    return scheduled
+
+
+def _arguments(factory: Callable[..., Any], given: Section, where: str) -> Section:
+    masks = [key for key in given if is_mask(key) and key in parameters(factory)]
+    others = {key: value for key, value in given.items() if key not in masks}
+    return {
+        **arguments(factory, others, where),
+        **{k: selector(given[k], inside(where, k)) for k in masks},
+    }
+
+
+def _clip(value: Any, where: str) -> list[GradientTransformation]:
+    def stage(
+        value: float, mode: Literal["norm", "value", "agc"] = "norm"
+    ) -> GradientTransformation:
+        return {"norm": clip_by_global_norm, "value": clip, "agc": adaptive_grad_clip}[mode](value)
+
+    return [] if value is None else [read(stage, value, where)]
+
+
+def _beside(sam: GradientTransformation, step: GradientTransformation) -> GradientTransformation:
+    """SAM, with its keys prefixed if the optimizer has one of them too, as Adadelta has `rho`."""
+    ours, theirs = (
+        {stage.group_key(name) for stage in stages_without_leaves(tx) for name in stage.shown()}
+        for tx in (sam, step)
+    )
+    return named("sam", sam) if ours & theirs else sam

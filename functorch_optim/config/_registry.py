@@ -1,0 +1,96 @@
+"""Optimizers and schedules by name."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import functorch_optim
+
+from .._core.fields import Schedule
+from .._core.transformation import GradientTransformation
+from ._reading import Section, fail, folded, inside, section, unknown
+
+OptimizerFactory = TypeVar("OptimizerFactory", bound=Callable[..., GradientTransformation])
+ScheduleFactory = TypeVar("ScheduleFactory", bound=Callable[..., Schedule])
+
+
+def _key(name: object) -> str:
+    return folded(name).replace("_", "").removesuffix("schedule")
+
+
+class Registry:
+    """It starts with all that the package exports from one of its folders."""
+
+    def __init__(self, kind: str, folder: str) -> None:
+        self._kind = kind
+        exported = {name: getattr(functorch_optim, name) for name in functorch_optim.__all__}
+        self._built_in = {
+            name: value
+            for name, value in exported.items()
+            if getattr(value, "__module__", "").startswith(f"functorch_optim.{folder}")
+        }
+        self._factories: dict[str, Callable[..., Any]] = dict(self._built_in)
+
+    def add(self, name: str, factory: Callable[..., Any]) -> None:
+        if not (isinstance(name, str) and _key(name) and callable(factory)):
+            raise ValueError(f'Register a name and a function, as in ("my_{self._kind}", build).')
+        if _key(name) in map(_key, self._built_in):
+            raise ValueError(f"{name!r} is a built-in {self._kind}. Choose another name.")
+        others = {known: f for known, f in self._factories.items() if _key(known) != _key(name)}
+        self._factories = {**others, name: factory}
+
+    def find(self, name: object, where: str) -> Callable[..., Any]:
+        for known, factory in self._factories.items():
+            if _key(known) == _key(name):
+                return factory
+        raise unknown(where, self._kind, name, self._factories)
+
+    def split(
+        self, value: Any, where: str, default: str | None = None
+    ) -> tuple[Callable[..., Any], Section]:
+        """The function that a section names, and its other keys. A bare name is a section too."""
+        given = {"name": value} if isinstance(value, str) else section(value, where)
+        name = given.pop("name", default)
+        if name is None:
+            raise fail(
+                inside(where, "name"), f"is required. It has only: {', '.join(given) or 'nothing'}."
+            )
+        return self.find(name, inside(where, "name")), given
+
+
+OPTIMIZERS = Registry("optimizer", "_optimizers")
+SCHEDULES = Registry("schedule", "_schedules")
+SAM_VARIANTS = Registry("SAM variant", "_transforms.sam")
+
+
+def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory:
+    """Let configs name your own optimizer.
+
+    The function's arguments become the section's keys, and its annotations their types. It gets
+    `no_decay` as `mask`, and a schedule as `lr`.
+
+    Example:
+        >>> from functorch_optim import config
+        >>> def clipped_sgd(lr: float, bound: float = 1.0):
+        ...     return fo.chain(fo.clip(bound), fo.sgd(lr))
+        >>> _ = config.register_optimizer("clipped_sgd", clipped_sgd)
+        >>> tx = config.from_config({"optimizer": {"name": "clipped_sgd", "lr": "1e-2"}})
+    """
+    OPTIMIZERS.add(name, factory)
+    return factory
+
+
+def register_schedule(name: str, factory: ScheduleFactory) -> ScheduleFactory:
+    """Let configs name your own schedule.
+
+    The function's arguments become the section's keys. Called `peak_value`, `init_value` or
+    `value`, one gets the optimizer's `lr`; called `total_steps`, the length of the run.
+
+    Example:
+        >>> from functorch_optim import config
+        >>> def harmonic(init_value: float):
+        ...     return lambda count: init_value / (count + 1)
+        >>> _ = config.register_schedule("harmonic", harmonic)
+        >>> tx = config.from_config({"optimizer": {"name": "sgd", "lr": 1}, "schedule": "harmonic"})
+    """
+    SCHEDULES.add(name, factory)
+    return factory

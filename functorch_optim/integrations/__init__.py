@@ -1,0 +1,1 @@
+"""SAM inside other training frameworks. Each module needs the extra of its name."""

@@ -1,0 +1,82 @@
+"""Every public transformation, found by looking, so that a new one cannot skip the contract."""
+
+import inspect
+
+import functorch_optim as fo
+from functorch_optim._core.chain import stages_without_leaves
+
+RATE = fo.linear_schedule(0.02, 0.01, 8)
+# A value for each argument that has no default. A new name fails here until it gets one.
+_REQUIRED = {
+    "lr": RATE,
+    "tx": fo.adam(RATE),
+    "name": "inner",
+    "max_norm": 1.0,
+    "max_delta": 0.5,
+    "threshold": 0.5,
+    "clipping": 0.1,
+    "step_size": 0.5,
+    "momentum": 0.9,
+    "decay": 0.9,
+    "eta": 0.01,
+    "gamma": 0.55,
+    "every_k": 2,
+    "selector": fo.glob("*bias", optional=True),
+    "groups": {"matrices": fo.Group(fo.min_ndim(2), lr=fo.times(2), betas=(0.5, 0.9))},
+    "parts": {"matrices": (fo.min_ndim(2), fo.adam(RATE)), "rest": (None, fo.sgd(RATE))},
+    "mask": fo.min_ndim(2),
+    "embeddings": fo.glob("*embed*", optional=True),
+    "blocks": r"(\d+)",
+}
+# Values that switch on what the defaults leave off.
+_OPTIONAL = {"lr": RATE, "weight_decay": 0.1, "momentum": 0.9, "sync_period": 3}
+
+
+def _builds_a_transformation(value):
+    if inspect.isclass(value):
+        base = value in (fo.GradientTransformation, fo.Rule)
+        return issubclass(value, fo.GradientTransformation) and not base
+    returns = inspect.isfunction(value) and inspect.signature(value).return_annotation
+    return returns is fo.GradientTransformation
+
+
+NAMES = [name for name in fo.__all__ if _builds_a_transformation(getattr(fo, name))]
+OPTIMIZERS = [name for name in NAMES if "._optimizers." in getattr(fo, name).__module__]
+
+
+def build(name, **overrides):
+    arguments = {"tx": fo.scale_by_adam()} if name == "masked" else {}
+    for key, parameter in inspect.signature(getattr(fo, name)).parameters.items():
+        if parameter.default is not parameter.empty:
+            arguments.update({key: _OPTIONAL[key]} if key in _OPTIONAL else {})
+        elif parameter.kind != parameter.VAR_POSITIONAL:
+            arguments.setdefault(key, _REQUIRED[key])
+    return getattr(fo, name)(**{**arguments, **overrides})
+
+
+def formulas(tx):
+    return [stage.formula for stage in stages_without_leaves(tx) if not stage.dormant]
+
+
+def runnable(name, **overrides):
+    """The transformation in a chain that descends, under a schedule, on leaves of any rank."""
+    tx = build(name, **overrides)
+    roles = [formula.role for formula in formulas(tx)]
+    if "rate" not in roles:
+        rate = fo.scale_by_learning_rate(RATE)
+        tx = fo.chain(rate, tx) if "weights" in roles else fo.chain(tx, rate)
+    if "muon" in name:
+        matrices = fo.min_ndim(2) & ~fo.min_ndim(3)
+        tx = fo.partition({"muon": (matrices, tx), "rest": (None, fo.sgd(RATE))})
+    return tx
+
+
+def covering():
+    """Names whose chains hold every rule between them. Compiling the rest would repeat kernels."""
+    seen, chosen = set(), []
+    for name in [*OPTIMIZERS, *NAMES]:
+        rules = {type(formula) for formula in formulas(runnable(name))}
+        if not rules <= seen:
+            seen |= rules
+            chosen.append(name)
+    return chosen

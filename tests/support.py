@@ -167,6 +167,9 @@ def plain_sam_step(optimizer, backward, rho=0.05, max_norm=None):
 
 def network(*middle, dtype=torch.float64, seed=0):
     torch.manual_seed(seed)
+    for layer in middle:
+        if isinstance(layer, nn.Linear):
+            layer.reset_parameters()
     return nn.Sequential(nn.Linear(4, 7), *middle, nn.Tanh(), nn.Linear(7, 3)).to(dtype)
 
 

@@ -135,7 +135,9 @@ def difference(missing: Sequence[str], extra: Sequence[str], what: str) -> str:
 def nearest(word: str, candidates: Iterable[str], most: int = 1) -> list[str]:
     """The candidates most like `word`, whatever their letter case."""
     folded = {candidate.lower(): candidate for candidate in candidates}
-    return [folded[hit] for hit in difflib.get_close_matches(word.lower(), folded, most, cutoff=0)]
+    ranked = difflib.get_close_matches(word.lower(), folded, max(len(folded), 1), cutoff=0)
+    ranked.sort(key=lambda candidate: word.lower() not in candidate)  # an abbreviation comes first
+    return [folded[hit] for hit in ranked[:most]]
 
 
 def spread(leaves: Leaves, tree: Tree, what: str) -> list[Any]:

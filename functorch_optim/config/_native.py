@@ -7,7 +7,7 @@ from typing import Any, Literal
 from .._core.chain import chain, named, stages_without_leaves
 from .._core.fields import Field, Range, checked
 from .._core.formula import is_mask
-from .._core.selectors import Selector
+from .._core.selectors import Selector, compiled_regex
 from .._core.transformation import GradientTransformation
 from .._grouping.groups import DEFAULT
 from .._grouping.layer_decay import with_layer_decay
@@ -99,6 +99,8 @@ def from_config(
     if config.layer_decay is not None:
         layers = read(_LayerDecay, config.layer_decay, "layer_decay")
         embeddings = selector(layers.embeddings, "layer_decay.embeddings")
+        with placed("layer_decay.blocks"):
+            compiled_regex(layers.blocks)
         with placed("layer_decay"):
             tx = with_layer_decay(tx, layers.decay, embeddings=embeddings, blocks=layers.blocks)
     return tx
@@ -133,7 +135,10 @@ def _step(config: _Config, run: Run) -> GradientTransformation:
             clipping = [named("part", clipping[0])]
         parts[name] = selector(part.match, inside(where, "match")), chain(*clipping, tx)
     rest = _optimizer(config.optimizer, "optimizer", config, run, decayed)
-    return partition({**parts, DEFAULT: (None, rest)}) if parts else rest
+    step = partition({**parts, DEFAULT: (None, rest)}) if parts else rest
+    if decayed is not None and "weight_decay" not in _keys(step):
+        raise fail("no_decay", "would have no effect, as the optimizer has no weight decay.")
+    return step
 
 
 def _optimizer(
@@ -193,8 +198,8 @@ def _clip(value: Any, where: str) -> list[GradientTransformation]:
 
 def _beside(sam: GradientTransformation, step: GradientTransformation) -> GradientTransformation:
     """SAM, with its keys prefixed if the optimizer has one of them too, as Adadelta has `rho`."""
-    ours, theirs = (
-        {stage.group_key(name) for stage in stages_without_leaves(tx) for name in stage.shown()}
-        for tx in (sam, step)
-    )
-    return named("sam", sam) if ours & theirs else sam
+    return named("sam", sam) if _keys(sam) & _keys(step) else sam
+
+
+def _keys(tx: GradientTransformation) -> set[str]:
+    return {stage.group_key(name) for stage in stages_without_leaves(tx) for name in stage.shown()}

@@ -123,6 +123,9 @@ def read(function: Callable[..., Result], value: Any, where: str) -> Result:
 
 
 def convert(hint: Any, value: Any, where: str) -> Any:
+    choices = _choices(hint)
+    if choices and _none(value) is not None and folded(value) not in map(folded, choices):
+        raise unknown(where, "name", value, map(str, choices))
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     # In a tuple, because pydantic takes no config for a type that may have its own.
     boxed: Any = types.GenericAlias(tuple, (_lenient(hint),))
@@ -135,6 +138,11 @@ def convert(hint: Any, value: Any, where: str) -> Any:
         raise fail(
             where + place, f"{problem[0].lower()}{problem[1:]}, but is {first['input']!r}."
         ) from None
+
+
+def _choices(hint: Any) -> tuple[Any, ...]:
+    literals = [h for h in (hint, *typing.get_args(hint)) if typing.get_origin(h) is Literal]
+    return typing.get_args(literals[0]) if literals else ()
 
 
 def _hint(parameter: inspect.Parameter) -> Any:

@@ -1,5 +1,6 @@
 """Keeping the engine in line with `param_groups` and `state`, which anyone may change."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,9 @@ class Runner:
         self._entries: list[Any] = []
         self._holders: list[int] = []  # the leaves whose entries mirror the tree's scalars
         self._others: list[Tensor] = []
+        # For each of the engine's addresses: the leaf whose entry holds it, and its key there.
+        self._owners: list[int] = []
+        self._keys: list[str] = []
         self._applied: tuple[Engine, Tensor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,9 +89,8 @@ class Runner:
     def _holds(self, engine: Engine, live: LivePlan, state: Mapping[Tensor, Any]) -> bool:
         entries: list[Any] = list(map(state.get, live.params))
         self._entries = entries
-        anchor = self._holders[0] if self._holders else 0
         try:
-            held = [entries[anchor if i is None else i][key] for i, key in engine.storage.addresses]
+            held = list(map(operator.getitem, map(entries.__getitem__, self._owners), self._keys))
             return engine.storage.holds(live.params + self._others, held)
         except (KeyError, TypeError):
             return False
@@ -119,6 +122,9 @@ class Runner:
             state.setdefault(live.params[i], {})
         self._entries = list(map(state.get, live.params))
         self._write(found.items())
+        anchor, addresses = self._holders[0] if self._holders else 0, engine.storage.addresses
+        self._owners = [anchor if leaf is None else leaf for leaf, _ in addresses]
+        self._keys = [key for _, key in addresses]
         self.live, self._engine, self._plain, self._others = live, engine, plain, others
         return engine, live
 

@@ -99,6 +99,8 @@ class Formula(Checked):
     _scratch: ClassVar[tuple[str, ...]] = ()
     # Whether hooks get the parameter in its own dtype.
     _raw_param: ClassVar[bool] = False
+    # The scalar by which `update_leaf` multiplies, if that is all it does.
+    _factor: ClassVar[str | None] = None
     # For a gate: the tree scalar that counts the steps on which it opened.
     _clock: ClassVar[str] = ""
     # For a gate: whether a leaf without a gradient can still be stepped.
@@ -141,6 +143,10 @@ class Formula(Checked):
     def _refusal(self, param: Tensor) -> str | None:
         """Why this parameter cannot go through the stage."""
         return None
+
+    def _measures_norm(self) -> bool:
+        """Whether the only sum is that of the squares of the gradient, over the tree."""
+        return False
 
     def _period(self) -> int:
         """For an ascent: it perturbs on the steps whose count is a multiple of this."""

@@ -53,12 +53,14 @@ def run(
     # Inside each gate, and at the top (-1): whether the tree moves, and which leaves do.
     tree_open: dict[int, Tensor | None] = {-1: None}
     leaves_open: dict[int, Tensor | None] = {-1: present}
+    previous: tuple[Stage, Values] | None = None
     for stage in stages:
         formula = stage.variants[0]
         scope = _scope(stage)
         tree_on, on = tree_open[scope], leaves_open[scope]
         if isinstance(formula, Plain):
             sweep.call(stage, formula, tree_on, on)
+            previous = None
             continue
 
         leaf_keys = {name: stage.vector_key(name) for name in formula.leaf_scalars}
@@ -76,7 +78,8 @@ def run(
 
         values.update(formula.prepare(Scalars(values)))
         if formula.sums:
-            sums = sweep.measure(stage, values, on)
+            sums = _known_norm(*previous, stage) if previous else None
+            sums = sums or sweep.measure(stage, values, on)
             if stage.index in carried:
                 sums = [a + b for a, b in zip(sums, carried[stage.index], strict=True)]
             if formula.role == "gate":
@@ -85,6 +88,7 @@ def run(
         computed = formula.scalars(Scalars(values))
         values.update(computed)
         sweep.apply(stage, values, on)
+        previous = stage, values
 
         for name, key in leaf_keys.items():
             if name in computed:
@@ -104,6 +108,17 @@ def run(
             if formula._fills_gaps:
                 _reopen(leaves_open, stage, stepped)
     return Outcome(changed, gate_sums)
+
+
+def _known_norm(previous: Stage, values: Values, stage: Stage) -> Sequence[Tensor] | None:
+    """A sum of squares that the stage before has measured and only rescaled. It saves a pass."""
+    name, formulas = previous.formula._factor, [*previous.variants, *stage.variants]
+    if name is None or values[name].ndim or not all([f._measures_norm() for f in formulas]):
+        return None
+    if previous.members != stage.members or _scope(previous) != _scope(stage):
+        return None
+    factor, squares = values[name], values[previous.formula.sums[0]]
+    return [torch.where(factor == 0, 0.0, squares) * factor * factor]  # an overflow clips to 0
 
 
 def _scope(stage: Stage) -> int:

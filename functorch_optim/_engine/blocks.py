@@ -1,14 +1,16 @@
 """Where leaves live during a step: small ones side by side in a pack, large ones where they are."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._core.numerics import working_dtype
 from .._core.torch_private import copy_all
+from .copying import Gatherer, Mirror
 from .kernel import Rows
 from .sharding import Sharding
 
@@ -72,6 +74,7 @@ class Pack:
     """
 
     def __init__(self, kind: Kind, leaves: list[int], params: Sequence[Tensor]) -> None:
+        leaves = sorted(leaves, key=lambda i: params[i].shape)  # see Gatherer
         self.kind, self.leaves = kind, leaves
         sizes = [params[i].numel() for i in leaves]
         lengths = [-(-size // ROW) for size in sizes]
@@ -87,6 +90,7 @@ class Pack:
         self._params = [params[i] for i in leaves]
         self._grad, self._param = self._buffer(self._dtype), self._buffer(kind.dtype)
         self._grad_views, self._param_views = self.split(self._grad), self.split(self._param)
+        self._gatherer, self._mirror = Gatherer(self._grad_views), Mirror([], [])
         self._state: dict[str, Tensor] = {}
 
     def _buffer(self, dtype: torch.dtype) -> Tensor:
@@ -103,6 +107,7 @@ class Pack:
     ) -> dict[str, list[Tensor]]:
         """Move state into new memory, so that whoever holds the old keeps it as it is."""
         self._params = [params[i] for i in self.leaves]
+        self._mirror = Mirror(self._params, self._param_views)
         self._state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
         homes = {key: [standalone(v) for v in self.split(self._state[key])] for key in state}
         for key, tensors in state.items():
@@ -110,23 +115,21 @@ class Pack:
         return homes
 
     def load(self, grads: Grads, complete: bool) -> None:
-        given = [grads[i] for i in self.leaves]
-        views = self._grad_views
-        if not complete:
+        given: list[Any] = [grads[i] for i in self.leaves]
+        if complete:
+            self._gatherer.load(given)
+        else:
             self._grad.zero_()
-            views = [view for view, grad in zip(views, given, strict=True) if grad is not None]
-            given = [grad for grad in given if grad is not None]
-        copy_all(views, given)  # type: ignore[arg-type]
+            present = [grad is not None for grad in given]
+            copy_all(
+                *[list(itertools.compress(side, present)) for side in (self._grad_views, given)]
+            )
 
     def load_params(self) -> None:
-        copy_all(self._param_views, self._params)
+        self._mirror.load()
 
     def store_params(self, stepped: Sequence[bool] | None) -> None:
-        params, views = self._params, self._param_views
-        if stepped is not None:
-            chosen = [stepped[i] for i in self.leaves]
-            params, views = [list(itertools.compress(each, chosen)) for each in (params, views)]
-        copy_all(params, views)
+        self._mirror.store(None if stepped is None else [stepped[i] for i in self.leaves])
 
     def pieces(self, grads: Grads) -> Iterable[Piece]:
         return [Piece(self._grad, self._param, self._state)] if self._starts[-1] else []
@@ -143,7 +146,8 @@ class Single:
     def __init__(self, kind: Kind, leaf: int, param: Tensor, slice_size: int | None) -> None:
         self.kind, self.leaves = kind, [leaf]
         self._flat = slice_size is not None
-        self._slices = -(-param.numel() // slice_size) if slice_size else 1
+        slices = math.ceil(param.numel() / slice_size) if slice_size else 1
+        self._slice_size = ROW * math.ceil(param.numel() / slices / ROW)
         self._order = None if param.is_contiguous() else memory_order(param)
         self._param = param
         self._pieces: list[tuple[Tensor, dict[str, Tensor]]] = []
@@ -152,7 +156,7 @@ class Single:
         if not self._flat:
             return [tensor.detach()]
         flat = (tensor if self._order is None else tensor.permute(self._order)).reshape(-1)
-        slices = flat.chunk(self._slices) if self._slices > 1 else [flat]
+        slices = flat.split(self._slice_size) if self._slice_size < flat.numel() else [flat]
         # Detached, a slice has no base tensor for the compiler to specialise on.
         return [each.detach() for each in slices]
 

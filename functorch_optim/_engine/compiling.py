@@ -20,7 +20,22 @@ _kernels: dict[Recipe, Kernel] = {}
 _last = threading.local()
 
 
+def _traceable(argument: Any) -> Any:
+    return torch.fx.Proxy(argument) if isinstance(argument, torch.fx.Node) else argument
+
+
+def _plain_lerp(start: Any, end: Any, weight: Any) -> Any:
+    """Exact at both ends like torch's, but without a branch on the weight inside the loop."""
+    return (start - start * weight) + end * weight
+
+
 def _recording_inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    for node in graph.graph.nodes:
+        if node.target is torch.lerp and len(node.args) == 3:
+            with graph.graph.inserting_before(node):
+                node.replace_all_uses_with(_plain_lerp(*map(_traceable, node.args)).node)
+            graph.graph.erase_node(node)
+    graph.recompile()
     compiled = inductor(graph, examples)
 
     def call(*arguments: Any) -> Any:

@@ -8,10 +8,11 @@ import optree
 import torch
 from torch import Tensor
 
-from .._core.plan import Plan, members_of
+from .._core.plan import Plan
 from .._core.program import Outcome, run
 from .._core.torch_private import copy_all
 from .._core.trees import check_tensor
+from .backup import Backup
 from .blocks import Grads, Pack
 from .compiling import compiled_kernel
 from .hypers import HyperTable
@@ -42,8 +43,7 @@ class Engine:
         self._graphs: dict[Hashable, OneGraph] = {}
         self._all_present = [not frozen for frozen in plan.site.frozen]
         self._presence: tuple[list[bool], Tensor] | None = None
-        self._perturbed = [] if plan.ascent is None else list(members_of(plan.ascent))
-        self._backup: list[Tensor] = []
+        self._backup, self._backup_binding = Backup(), 0
         self._gate_sums: GateSums = {}
         self.applied: Tensor | None = None  # each hyperparameter slot's value at the last pass
 
@@ -72,11 +72,9 @@ class Engine:
         extras: Mapping[str, Any],
     ) -> Iterator[None]:
         """Hold the parameters at SAM's perturbed values, then restore them from a copy."""
-        params = [self.storage.parts[i] for i in self._perturbed]
-        with torch.no_grad():
-            self._backup = self._backup or [torch.empty_like(param) for param in params]
-            # The copy is complete before any weight changes, so an interrupt is safe anywhere.
-            copy_all(self._backup, params)
+        if self._backup_binding != self.storage.bindings:
+            self._backup, self._backup_binding = Backup(), self.storage.bindings
+        backup = self._backup
         try:
             with torch.no_grad():
                 gate_sums = self._pass("perturb", grads, plain_states, extras, {})[0]
@@ -86,7 +84,9 @@ class Engine:
             self._gate_sums = gate_sums
         finally:
             with torch.no_grad():
-                copy_all(params, self._backup)
+                if backup.restore():
+                    for pack in self._packs:
+                        pack.store_params(None)
             torch.clear_autocast_cache()
 
     def _pass(
@@ -104,12 +104,13 @@ class Engine:
         # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
         flags = None if complete and not self._compiled else self._flags(present)
         states: Any = {}
+        late_backup = self._back_up(grads) if finish == "perturb" else None
         with self._without_autocast():
             if self._one_graph:
                 outcome = self._in_one_graph(finish, grads, values, flags, carried)
             else:
                 kernel = compiled_kernel if self._compiled else eager_kernel
-                sweep = FusedSweep(self._layout, kernel, grads, plain_states, extras)
+                sweep = FusedSweep(self._layout, kernel, grads, plain_states, extras, late_backup)
                 outcome = self._advance(finish, sweep, values, flags, carried)
                 states = optree.tree_map(_owned, sweep.plain_states) if plain_states else {}  # type: ignore[arg-type]
         for pack in self._packs:
@@ -118,6 +119,22 @@ class Engine:
         changed = outcome.scalars
         copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
         return outcome.gate_sums, states
+
+    def _back_up(self, grads: Grads) -> Backup | None:
+        """Save the weights, or return the backup for the sweep to finish.
+
+        A CPU saves each large piece just before it is perturbed, which then finds it in the cache.
+        """
+        assert self.plan.ascent is not None
+        late = self._device_types == {"cpu"} and not self._one_graph
+        perturbed = self.plan.ascent.members
+        now = [
+            b
+            for b in self._layout.blocks
+            if isinstance(b, Pack) or (perturbed[b.leaves[0]] and not late)
+        ]
+        self._backup.save([piece.param for block in now for piece in block.pieces(grads)])
+        return self._backup if late else None
 
     def _load(self, given: Sequence[Tensor | None], complete: bool) -> list[Tensor | None]:
         """Fill the packs, and return the gradients as the kernels need them."""

@@ -1,5 +1,6 @@
 """The one kernel: a list of rules, composed over one piece of memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -58,7 +59,11 @@ def run_recipe(
     state: Sequence[Tensor],
 ) -> list[Tensor]:
     """`table` holds the scalars: one row for one leaf, or every leaf's row for a pack."""
-    columns = table.unbind() if rows is None else table[rows.owner].unsqueeze(1).unbind(2)
+    if rows is None:
+        columns = table.unbind()
+    else:
+        by_row = table[rows.owner]
+        columns = tuple([by_row[:, i : i + 1] for i in range(table.shape[1])])
     dtype = working_dtype(param.dtype)
     update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(param)
     writes: list[tuple[Tensor, Tensor]] = []
@@ -84,9 +89,36 @@ def run_recipe(
     return []
 
 
+@functools.lru_cache(maxsize=1024)
+def scalars_read(
+    formula: Formula, hook: str, names: tuple[str, ...], dtype: torch.dtype
+) -> tuple[str, ...]:
+    """Which of the scalars an elementwise rule's hook reads, found by running it on one value."""
+    read: set[str] = set()
+
+    class Noting(Scalars):
+        def __getattr__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattr__(name)
+
+    param = torch.ones(1, dtype=dtype, device="cpu")
+    one = promote(param)
+    state = {**formula.init_leaf(one), **dict.fromkeys(formula._scratch, one)}
+    scalars = Noting(dict.fromkeys(names, one[0]))
+    getattr(formula, hook)(one, state, param if formula._raw_param else one, scalars)
+    return tuple([name for name in names if name.partition(".")[0] in read])
+
+
 def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, per_leaf: bool) -> Tensor:
     """The sum of the terms; for `per_leaf`, a vector with one sum for each leaf of the piece."""
     if rows is None:
+        if (
+            torch.compiler.is_compiling()
+            and terms.is_cpu
+            and terms.ndim == 1
+            and len(terms) % 4 == 0
+        ):
+            terms = terms.view(4, -1).sum(0)  # a core reads four streams faster than one
         total = terms.sum() if on is None else torch.where(on, terms.sum(), 0.0)
         return total.reshape(1) if per_leaf else total
     real = torch.arange(terms.shape[1], dtype=rows.fill.dtype, device=terms.device) < rows.fill

@@ -1,9 +1,9 @@
 """`make_step`: the engine for functional loops."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-import optree
 import torch
 from torch import Tensor
 
@@ -48,11 +48,20 @@ def make_step(tx: GradientTransformation, *, compile: bool = False) -> Step:
     return _Step(tx, compile)
 
 
+def _flat(spec: Any, tree: Tree) -> list[Any] | None:
+    """What the tree holds where `spec` has leaves, if its containers are the same."""
+    try:
+        return spec.flatten_up_to(tree)  # type: ignore[no-any-return]
+    except ValueError:
+        return None
+
+
 class _Step:
     def __init__(self, tx: GradientTransformation, compiled: bool) -> None:
         self._tx, self._compiled = tx, compiled
         self._engine: Engine | None = None
-        self._cells: list[tuple[str, str | None]] = []
+        self._keys: list[str] = []
+        self._names: list[str] = []
         self._shapes: list[torch.Size] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,9 +91,9 @@ class _Step:
 
     def _bound(self, params: Tree, state: State) -> tuple[Engine, State]:
         """The engine for these trees, with the state moved into its memory."""
-        tensors, spec = optree.tree_flatten(params)
         engine = self._engine
-        if engine is not None and spec == engine.plan.leaves.spec:
+        tensors = engine and _flat(engine.plan.leaves.spec, params)
+        if engine is not None and tensors is not None:
             inner = self._tx._inner_state(engine.plan, state)
             try:
                 if engine.storage.holds(tensors, self._read(inner)):
@@ -92,29 +101,36 @@ class _Step:
             except (KeyError, TypeError):  # other trees: the checks below say what is wrong
                 pass
         leaves = leaves_of(params)
-        if engine is None or spec != engine.plan.leaves.spec or param_form(tensors) != engine.form:
+        tensors = list(leaves.tensors)
+        if engine is None or (leaves.spec, param_form(tensors)) != (
+            engine.plan.leaves.spec,
+            engine.form,
+        ):
             engine = Engine(self._tx._plan(leaves), self._compiled, rate_metrics=True)
         inner = self._tx._inner_state(engine.plan, state)
         check_state(engine.plan, inner)
         self._engine, self._shapes = engine, [tensor.shape for tensor in tensors]
         addresses = engine.storage.addresses
-        self._cells = [(key, None if i is None else leaves.names[i]) for i, key in addresses]
+        self._keys = [key for _, key in addresses]
+        self._names = [leaves.names[i] for i, _ in addresses if i is not None]
         homes = engine.storage.bind(tensors, self._read(inner))
-        for (key, name), home in zip(self._cells, homes, strict=True):
-            if name is None:
+        for (i, key), home in zip(addresses, homes, strict=True):
+            if i is None:
                 inner[key] = home
             else:
-                inner[key][name] = home
+                inner[key][leaves.names[i]] = home
         return engine, inner
 
     def _read(self, state: State) -> list[Tensor]:
-        return [state[key] if name is None else state[key][name] for key, name in self._cells]
+        """The tensors at the engine's addresses: first the leaves', then the tree's."""
+        held = list(map(state.__getitem__, self._keys))
+        held[: len(self._names)] = map(operator.getitem, held, self._names)
+        return held
 
     def _pair(self, engine: Engine, grads: Tree, what: str) -> Sequence[Tensor | None]:
         plan = engine.plan
-        flat, spec = optree.tree_flatten(grads)
-        paired: Sequence[Tensor | None] = flat
-        if spec != plan.leaves.spec or [getattr(g, "shape", None) for g in flat] != self._shapes:
+        paired: Any = _flat(plan.leaves.spec, grads)
+        if paired is None or [getattr(grad, "shape", None) for grad in paired] != self._shapes:
             paired = pair(plan.leaves, grads, what)
         return plan.without_frozen(paired) if True in plan.site.frozen else paired
 

@@ -1,5 +1,6 @@
 """The passes over memory. Stages wait until a sum or the end needs them, then run fused."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from .._core.plain import Plain
 from .._core.program import Values
 from .._core.pure import gated
 from .._core.stage import Stage
-from .blocks import Grads, Pack
-from .kernel import Call, Finish, Kernel, Link, Recipe
+from .backup import Backup
+from .blocks import Grads, Pack, Piece
+from .kernel import Finish, Kernel, Link, Recipe, scalars_read
 from .layout import Layout
 from .sharding import add_across_ranks, as_shard_of, local
 
@@ -31,10 +33,13 @@ class FusedSweep:
         grads: Grads,
         plain_states: Mapping[str, Any],
         extras: Mapping[str, Any],
+        backup: Backup | None = None,
     ) -> None:
+        self.backup = backup
         self.layout, self.kernel_for, self.grads, self.extras = layout, kernel_for, grads, extras
         self.plain_states = dict(plain_states)
         self.waiting: list[_Waiting] = []
+        self._pieces: dict[int, list[Piece]] = {}
         # The stages before each plain function, with their input. Their state is written last.
         self.segments: list[tuple[list[_Waiting], Grads]] = []
 
@@ -95,7 +100,7 @@ class FusedSweep:
         )
 
     def _load(self, grads: Grads) -> None:
-        self.grads = grads
+        self.grads, self._pieces = grads, {}
         for block in self.layout.blocks:
             if isinstance(block, Pack):
                 block.load(grads, complete=False)
@@ -121,14 +126,18 @@ class FusedSweep:
         ]
         # A kernel empties the CPU's caches, after which Python is several times slower. So all
         # calls are made ready first, and then made back to back.
-        calls: list[tuple[int, Call]] = []
+        calls: list[tuple[int, Callable[[], Sequence[Tensor] | None]]] = []
         for b, (block, k) in enumerate(zip(layout.blocks, layout.kind_of, strict=True)):
             ready = prepared[k]
             if ready is not None:
                 kernel, table, keys = ready
                 if block.rows is None:
                     table = table[block.leaves[0]].detach()
-                for grad, param, state in block.pieces(self.grads):
+                if b not in self._pieces:
+                    self._pieces[b] = list(block.pieces(self.grads))
+                for grad, param, state in self._pieces[b]:
+                    if finish == "perturb" and self.backup is not None and block.rows is None:
+                        calls.append((b, functools.partial(self.backup.save, [param])))
                     calls.append(
                         (b, kernel(table, block.rows, grad, param, [state[key] for key in keys]))
                     )
@@ -137,7 +146,7 @@ class FusedSweep:
         outputs = [call() for _, call in calls]
         results: list[list[Tensor]] = [[] for _ in layout.blocks]
         for (b, _), output in zip(calls, outputs, strict=True):
-            results[b] += output
+            results[b] += output or ()
         return results
 
     def _prepare(
@@ -153,8 +162,14 @@ class FusedSweep:
         for stage, values, on in waiting:
             if stage.index not in variants:
                 continue
-            places = tuple([(name, len(columns) + i) for i, name in enumerate(values)])
-            columns += values.values()
+            formula, read = stage.variants[variants[stage.index]], tuple(values)
+            if formula.elementwise and not torch.compiler.is_compiling():
+                measured = finish == "measure" and stage is waiting[-1].stage
+                read = scalars_read(
+                    formula, "measure" if measured else "update_leaf", read, kind.dtype
+                )
+            places = tuple([(name, len(columns) + i) for i, name in enumerate(read)])
+            columns += [values[name] for name in read]
             gate = None
             if on is not None:
                 if not gates or gates[-1][0] is not on:
@@ -164,7 +179,7 @@ class FusedSweep:
             names = self.layout.state_names[k][stage.index]
             slots = tuple([(name, len(keys) + i) for i, name in enumerate(names)])
             keys += [operand_key(stage, name) for name in names]
-            links.append(Link(stage.variants[variants[stage.index]], places, slots, gate))
+            links.append(Link(formula, places, slots, gate))
         count, dtype = len(plan.leaves.names), working_dtype(kind.dtype)
         if not columns:
             columns = [torch.zeros((), dtype=dtype, device=plan.device)]

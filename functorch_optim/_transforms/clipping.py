@@ -33,6 +33,10 @@ class clip_by_global_norm(Rule):
     sums = ("squares",)
     tree_scalars = {"grad_norm": 0.0}
     metrics = ("grad_norm",)
+    _factor = "factor"
+
+    def _measures_norm(self) -> bool:
+        return True
 
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
         return (grad * grad,)

@@ -77,6 +77,9 @@ class sam(Ascent):
 
     leaf_options = ("adaptive",)
 
+    def _measures_norm(self) -> bool:
+        return not self.adaptive
+
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
         return grad * param.abs() if self.adaptive else grad
 

@@ -1,0 +1,1 @@
+"""Benchmarks of the optimizer step. Run them with `make bench`."""

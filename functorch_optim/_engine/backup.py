@@ -1,0 +1,35 @@
+"""SAM's copy of the weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.torch_private import copy_all
+
+
+class Backup:
+    """A piece counts as saved only once its copy is complete, so an interrupt is safe anywhere."""
+
+    def __init__(self) -> None:
+        # Kept from step to step: fresh memory costs more than the copy.
+        self._copies: dict[tuple[torch.device, int], Tensor] = {}
+        self._saved: list[Tensor] = []
+
+    def _copy_of(self, piece: Tensor) -> Tensor:
+        key = piece.device, piece.data_ptr()
+        if key not in self._copies:
+            self._copies[key] = torch.empty_like(piece)
+        return self._copies[key]
+
+    def save(self, pieces: Sequence[Tensor]) -> None:
+        pieces = [piece for piece in pieces if piece.numel()]
+        copy_all([self._copy_of(piece) for piece in pieces], pieces)
+        self._saved += pieces
+
+    def restore(self) -> bool:
+        """Undo all changes since `save`, and say whether anything was saved."""
+        saved = self._saved[::-1]  # the last one may still be in the cache
+        copy_all(saved, [self._copy_of(piece) for piece in saved])
+        self._saved = []
+        return bool(saved)

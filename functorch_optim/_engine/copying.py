@@ -1,0 +1,93 @@
+"""Moving many small tensors into a pack and back, where a copy's overhead exceeds its work."""
+
+import collections
+import ctypes
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.torch_private import copy_all
+
+Item = TypeVar("Item")
+_WORTH_A_CAT = 8
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+class Mirror:
+    """Parameters and their places in a pack. Neither moves in memory while this lives.
+
+    On a CPU, torch needs ten times as long to set up a small copy as to make it. So where both
+    sides have one layout, their bytes are copied directly.
+    """
+
+    def __init__(self, params: Sequence[Tensor], places: Sequence[Tensor]) -> None:
+        self._params, self._places = params, places
+        plain = all(
+            type(param) is Tensor and param.is_cpu and not param.is_neg() and _alike(param, place)
+            for param, place in zip(params, places, strict=True)
+        )
+        self._bytes = [list(map(_memory, side)) for side in (params, places)] if plain else None
+
+    def load(self) -> None:
+        if self._bytes is None:
+            copy_all(self._places, self._params)
+        else:
+            _copy_bytes(self._bytes[1], self._bytes[0])
+
+    def store(self, chosen: Sequence[bool] | None) -> None:
+        def only(items: Sequence[Item]) -> Sequence[Item]:
+            return items if chosen is None else list(itertools.compress(items, chosen))
+
+        if self._bytes is None:
+            copy_all(only(self._params), only(self._places))
+        else:
+            _copy_bytes(only(self._bytes[0]), only(self._bytes[1]))
+            torch.autograd.graph.increment_version(only(self._params))
+
+
+def _alike(param: Tensor, place: Tensor) -> bool:
+    return (param.is_contiguous() and place.is_contiguous()) or param.stride() == place.stride()
+
+
+def _copy_bytes(targets: Sequence[memoryview], sources: Sequence[memoryview]) -> None:
+    everything = itertools.repeat(slice(None))
+    collections.deque(map(operator.setitem, targets, everything, sources), maxlen=0)  # type: ignore[arg-type]
+
+
+class Gatherer:
+    """Copies new tensors into their places. A run of one shape takes one `cat`, which is faster."""
+
+    def __init__(self, places: Sequence[Tensor]) -> None:
+        self._runs: list[tuple[slice, Tensor]] = []
+        self._others: list[int] = []
+        start = 0
+        for end in range(1, len(places) + 1):
+            if end == len(places) or not _follows(places[end - 1], places[end]):
+                first = places[start]
+                if end - start >= _WORTH_A_CAT:
+                    flat = first.as_strided([first.numel() * (end - start)], [1])
+                    self._runs.append((slice(start, end), flat.view(-1, *first.shape[1:])))
+                else:
+                    self._others += range(start, end)
+                start = end
+        self._other_places = [places[i] for i in self._others]
+
+    def load(self, tensors: list[Tensor]) -> None:
+        for run, joined in self._runs:
+            torch.cat(tensors[run], out=joined)
+        copy_all(self._other_places, [tensors[i] for i in self._others])
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    flush = second.storage_offset() == first.storage_offset() + first.numel()
+    plain = first.is_cpu and first.ndim > 0 and first.numel() > 0 and first.is_contiguous()
+    return bool(
+        flush and plain and (first.shape, first.stride()) == (second.shape, second.stride())
+    )

@@ -18,11 +18,11 @@ Step = Callable[[], Any]
 class Problem:
     """Weights and gradients. Each contender gets its own, with the same values."""
 
-    def __init__(self, shapes: Shapes, device: str) -> None:
+    def __init__(self, shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> None:
         generator = torch.Generator(device).manual_seed(0)
 
         def draw(shape: tuple[int, ...]) -> Tensor:
-            return torch.randn(shape, generator=generator, device=device).mul_(0.02)
+            return torch.randn(shape, generator=generator, device=device).mul_(0.02).to(dtype)
 
         self.device = torch.device(device)
         self.weights = {name: draw(shape) for name, shape in shapes.items()}
@@ -76,8 +76,8 @@ def in_place(problem: Problem) -> Step:
     return lambda: step(problem.grads, state, problem.weights)
 
 
-def pure(problem: Problem) -> Step:
-    tx = chain("adamw")
+def pure(problem: Problem, name: str = "adamw") -> Step:
+    tx = chain(name)
     state = tx.init(problem.weights)
 
     def step() -> None:
@@ -179,15 +179,6 @@ def optax(problem: Problem) -> Step:
         params, state = jax.block_until_ready(jitted(params, state, grads))
 
     return step
-
-
-def collection(name: str, **options: Any) -> Builder:
-    def build(*args: Any, **kwargs: Any) -> Any:
-        import pytorch_optimizer
-
-        return getattr(pytorch_optimizer, name)(*args, **kwargs)
-
-    return clipped(build, **options)
 
 
 def collection_sam(problem: Problem, foreach: bool) -> Step:

@@ -152,7 +152,7 @@ def _complete_torch_state(live: LivePlan, state: dict[Tensor, Entry]) -> None:
     """Add the counts that torch does not keep."""
     plan = live.plan
     steps = [int(entry["step"]) for entry in state.values() if "step" in entry]
-    clocks = {stage.clock for stage in plan.stages} & plan.tree_scalars().keys()
+    clocks = {stage.clock for stage in plan.stages} & plan.tree_scalars.keys()
     if state and not steps and live.next_values({}):
         raise ValueError(
             "The checkpoint holds no step count, so the chain's schedule cannot continue. "
@@ -160,7 +160,7 @@ def _complete_torch_state(live: LivePlan, state: dict[Tensor, Entry]) -> None:
         )
     for leaf, param in enumerate(live.params):
         entry = state.get(param, {})
-        known = set(plan.tree_scalars())
+        known = set(plan.tree_scalars)
         for stage in plan.stages:
             tensors = [stage.prefix + name for name in plan.probe(stage, leaf)]
             scalars = {stage.prefix + n: v for n, v in stage.formula.leaf_scalars.items()}
@@ -178,7 +178,7 @@ def _complete_torch_state(live: LivePlan, state: dict[Tensor, Entry]) -> None:
 def _checked_copies(live: LivePlan, state: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
     """Copies on the parameters' devices, in the dtypes that the chain keeps."""
     plan = live.plan
-    shared = {key: initial_scalar(value, plan.device) for key, value in plan.tree_scalars().items()}
+    shared = {key: initial_scalar(value, plan.device) for key, value in plan.tree_scalars.items()}
     plain = PlainStates(plan).firsts if plan.plain and state else {}
     shared.update({key: first for (leaf, key), first in plain.items() if leaf is None})
     own: dict[int | None, dict[str, Tensor]] = {}

@@ -137,7 +137,7 @@ class Runner:
     ) -> dict[Address, Tensor]:
         """The state at each address: what `optimizer.state` has, or else the first value."""
         plan, shared = live.plan, self.shared(optimizer)
-        firsts = {key: initial_scalar(v, plan.device) for key, v in plan.tree_scalars().items()}
+        firsts = {key: initial_scalar(v, plan.device) for key, v in plan.tree_scalars.items()}
         found: dict[Address, Tensor] = {}
 
         def take(leaf: int | None, key: str, first: Tensor) -> None:

@@ -26,10 +26,13 @@ class Scalars:
 
     def __getattr__(self, name: str) -> Any:
         if name in self._values:
-            return self._values[name]
+            return self._get(name)
         if name + ".0" not in self._values:
             raise AttributeError(f"No scalar {name!r}. This hook has: {', '.join(self._values)}.")
-        return tuple([value for key, value in self._values.items() if key.startswith(name + ".")])
+        return tuple([self._get(key) for key in self._values if key.startswith(name + ".")])
+
+    def _get(self, name: str) -> Any:
+        return self._values[name]
 
 
 class Unavailable:

@@ -1,5 +1,6 @@
 """The plan: a chain laid over a tree, as a flat list of stages. Every runner starts from it."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from .order import check_route, check_tree_keys
 from .plain import Plain, is_empty
 from .selectors import both
 from .stage import COUNT, METRICS, Column, Site, Stage, probe
-from .trees import Tree, listing, nearest
+from .trees import Leaves, Tree, listing, nearest
 
 
 class Plan:
@@ -34,6 +35,16 @@ class Plan:
         # SAM's first pass ends at the ascent. The step itself is all the rest.
         self.first_pass = stages[: ascents[0].index + 1] if ascents else []
         self.main_pass = [stage for stage in stages if stage.formula.role != "ascent"]
+        self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
+        # For each state key and leaf: the shape, where it is known. `check_state` fills it in.
+        self.state_shapes: dict[str, dict[str, Any]] = {}
+
+    def over(self, leaves: Leaves) -> "Plan":
+        """This plan for other tensors of the same names, shapes, dtypes and devices."""
+        twin = copy.copy(self)
+        twin.site = copy.copy(self.site)
+        twin.leaves = twin.site.leaves = leaves
+        return twin
 
     def _check(self) -> None:
         names, tensors = self.leaves.names, self.leaves.tensors
@@ -84,7 +95,7 @@ class Plan:
                     state[stage.prefix + name] = initial_scalar(value, self.device)
         return state
 
-    def tree_scalars(self) -> dict[str, float]:
+    def _tree_scalars(self) -> dict[str, float]:
         """The tree-wide scalars, with their first values."""
         scalars: dict[str, float] = {}
         for stage in self.stages:
@@ -94,7 +105,7 @@ class Plan:
                 scalars[stage.tree_key(name)] = value
         return scalars
 
-    def rate_metrics(self) -> dict[str, tuple[Stage, int]]:
+    def _rate_metrics(self) -> dict[str, tuple[Stage, int]]:
         """For each group, the key of its `lr` metric, with a stage and a leaf that show it."""
         found: dict[str, tuple[Stage, int]] = {}
         for stage in self.stages:

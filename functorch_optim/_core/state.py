@@ -21,7 +21,7 @@ def first_state(plan: Plan) -> dict[str, Any]:
     for i, (name, param) in enumerate(zip(plan.leaves.names, plan.leaves.tensors, strict=True)):
         for key, tensor in plan.first_leaf_state(i, param).items():
             state.setdefault(key, {})[name] = tensor
-    scalars = {**plan.tree_scalars(), **dict.fromkeys(plan.rate_metrics(), 0.0)}
+    scalars = {**plan.tree_scalars, **dict.fromkeys(plan.rate_metrics, 0.0)}
     plain_states = plan.first_plain_states(plan.leaves.tensors)
     for key in (*scalars, *plain_states):
         if key in state or (key in scalars and key in plain_states):
@@ -35,6 +35,22 @@ def check_state(plan: Plan, state: State) -> None:
     """Raise unless `state` is what `init` gives for this plan, up to its values."""
     if not isinstance(state, dict):
         raise ValueError(f"The state is a {type(state).__name__}, not a dict. {_FIX}")
+    if not plan.state_shapes:
+        plan.state_shapes.update(_state_shapes(plan))
+    shapes = plan.state_shapes
+    expected = [*shapes, *plan.tree_scalars, *plan.rate_metrics]
+    allowed = {*expected, *[plain.key(stage) for stage, plain in plan.plain]}
+    missing = [key for key in expected if key not in state]
+    extra = [key for key in state if key not in allowed]
+    if missing or extra:
+        raise ValueError(
+            f"This is another chain's state: {difference(missing, extra, 'it')}. {_FIX}"
+        )
+    for key, wanted in shapes.items():
+        _check_leaves(key, wanted, state[key])
+
+
+def _state_shapes(plan: Plan) -> dict[str, dict[str, Any]]:
     names, tensors = plan.leaves.names, plan.leaves.tensors
     shapes: dict[str, dict[str, Any]] = {}
     for stage in plan.stages:
@@ -45,16 +61,7 @@ def check_state(plan: Plan, state: State) -> None:
                 shapes.setdefault(stage.prefix + name, {})[names[i]] = shape
             for name in stage.formula.leaf_scalars:
                 shapes.setdefault(stage.prefix + name, {})[names[i]] = ()
-    expected = [*shapes, *plan.tree_scalars(), *plan.rate_metrics()]
-    allowed = {*expected, *[plain.key(stage) for stage, plain in plan.plain]}
-    missing = [key for key in expected if key not in state]
-    extra = [key for key in state if key not in allowed]
-    if missing or extra:
-        raise ValueError(
-            f"This is another chain's state: {difference(missing, extra, 'it')}. {_FIX}"
-        )
-    for key, wanted in shapes.items():
-        _check_leaves(key, wanted, state[key])
+    return shapes
 
 
 def _check_leaves(key: str, wanted: Mapping[str, Any], found: Mapping[str, Tensor]) -> None:

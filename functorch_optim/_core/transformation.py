@@ -11,6 +11,7 @@ from . import pure
 from .formula import Formula, is_mask
 from .plain import Plain
 from .plan import Plan
+from .plan_cache import remembered
 from .selectors import check_mask
 from .stage import Site, Stage
 from .state import State, check_state, first_state
@@ -63,7 +64,7 @@ class GradientTransformation:
         leaves = _stand_ins(grads, state) if params is None else leaves_of(params)
         paired = pair(leaves, grads, "grads")
         refuse_sharded(leaves)
-        plan = self._plan(leaves)
+        plan = remembered(self, leaves, self._plan)
         state = self._inner_state(plan, state)
         check_state(plan, state)
         updates, state = pure.update(plan, paired, state, params is not None, extras)

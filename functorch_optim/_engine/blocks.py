@@ -156,7 +156,7 @@ class Single:
         if not self._flat:
             return [tensor.detach()]
         flat = (tensor if self._order is None else tensor.permute(self._order)).reshape(-1)
-        slices = flat.split(self._slice_size) if self._slice_size < flat.numel() else [flat]
+        slices = torch.split(flat, self._slice_size) if self._slice_size < flat.numel() else [flat]
         # Detached, a slice has no base tensor for the compiler to specialise on.
         return [each.detach() for each in slices]
 

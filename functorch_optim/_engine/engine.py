@@ -32,9 +32,9 @@ class Engine:
         self.form = param_form(plan.leaves.tensors)
         parts = [local(param).detach() for param in plan.leaves.tensors]
         self._layout = make_layout(plan, parts, compiled)
-        self._rates = plan.rate_metrics() if rate_metrics else {}
+        self._rates = plan.rate_metrics if rate_metrics else {}
         self.hypers = HyperTable(plan)
-        self.storage = Storage(self._layout, [*plan.tree_scalars(), *self._rates])
+        self.storage = Storage(self._layout, [*plan.tree_scalars, *self._rates])
         blocks = self._layout.blocks
         self._packs = [block for block in blocks if isinstance(block, Pack)]
         self._singles = [block.leaves[0] for block in blocks if not isinstance(block, Pack)]

@@ -97,16 +97,16 @@ def scalars_read(
     read: set[str] = set()
 
     class Noting(Scalars):
-        def __getattr__(self, name: str) -> Any:
+        def _get(self, name: str) -> Any:
             read.add(name)
-            return super().__getattr__(name)
+            return super()._get(name)
 
     param = torch.ones(1, dtype=dtype, device="cpu")
     one = promote(param)
     state = {**formula.init_leaf(one), **dict.fromkeys(formula._scratch, one)}
     scalars = Noting(dict.fromkeys(names, one[0]))
     getattr(formula, hook)(one, state, param if formula._raw_param else one, scalars)
-    return tuple([name for name in names if name.partition(".")[0] in read])
+    return tuple([name for name in names if name in read])
 
 
 def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, per_leaf: bool) -> Tensor:

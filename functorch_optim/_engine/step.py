@@ -92,7 +92,7 @@ class _Step:
     def _bound(self, params: Tree, state: State) -> tuple[Engine, State]:
         """The engine for these trees, with the state moved into its memory."""
         engine = self._engine
-        tensors = engine and _flat(engine.plan.leaves.spec, params)
+        tensors = None if engine is None else _flat(engine.plan.leaves.spec, params)
         if engine is not None and tensors is not None:
             inner = self._tx._inner_state(engine.plan, state)
             try:

@@ -112,7 +112,7 @@ class Storage:
                 copy_all(homes, [held[address] for address in addresses])
                 held.update(zip(addresses, homes, strict=True))
                 scalars[stage.vector_key(name)] = vector
-        firsts = plan.tree_scalars()
+        firsts = plan.tree_scalars
         for leaf, key in self.addresses:
             if leaf is None:
                 home = initial_scalar(firsts.get(key, 0.0), plan.device).copy_(held[None, key])

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.numerics import scalar_dtype, working_dtype
 from .._core.plain import Plain
 from .._core.program import Values
-from .._core.pure import gated
+from .._core.pure_sweep import gated
 from .._core.stage import Stage
 from .backup import Backup
 from .blocks import Grads, Pack, Piece

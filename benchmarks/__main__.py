@@ -1,0 +1,114 @@
+"""Run the benchmarks, and print their tables in Markdown."""
+
+import argparse
+import importlib.metadata
+import pathlib
+
+import torch
+
+import functorch_optim as fo
+
+from . import end_to_end, plot, scaling, speed, startup
+from .contenders import Problem, chain
+from .memory import extra_memory
+from .shapes import WORKLOADS
+from .timing import Ratio
+
+PACKAGES = ("torch", "heavyball", "torchopt", "optax", "jax", "pytorch_optimizer")
+
+
+def line(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def table(title: str, *columns: str) -> None:
+    print(f"\n## {title}\n")
+    line(*columns)
+    line(*["---"] * len(columns))
+
+
+def cells(ratio: Ratio) -> tuple[str, ...]:
+    spread = f"{ratio.median:.2f} ({ratio.low:.2f}-{ratio.high:.2f})"
+    return spread, f"{ratio.ours_ms:.2f}", f"{ratio.peer_ms:.2f}"
+
+
+def speed_table(options: argparse.Namespace) -> None:
+    table("The step alone", "workload", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
+    results: dict[str, dict[tuple[str, str], Ratio]] = {}
+    for workload in options.workloads:
+        for row, ratio in speed.measure(workload, options.device, options.seconds, options.quick):
+            results.setdefault(workload, {})[row.ours, row.peer] = ratio
+            line(workload, row.ours, row.peer, *cells(ratio))
+    options.plot.parent.mkdir(parents=True, exist_ok=True)
+    title = (
+        f"One step with a global-norm clip: float32, {options.device}, {options.threads} threads"
+    )
+    plot.draw(results, title, options.plot)
+    print(f"\nThe plot is in {options.plot}.")
+
+
+def memory_table(options: argparse.Namespace) -> None:
+    long = fo.chain(
+        fo.zero_nans(), fo.clip(1.0), fo.ema(0.9), fo.trace(0.9), fo.scale(0.5), chain("adamw")
+    )
+    table("Peak extra memory, over the parameters' size", "workload", "chain", "eager", "compiled")
+    for workload in [name for name in options.workloads if name in ("resnet50", "gpt2")]:
+        problem = Problem(WORKLOADS[workload](), options.device)
+        for name, tx in (
+            ("clip + AdamW", chain("adamw")),
+            ("nine stages", long),
+            ("with SAM", chain("sam")),
+        ):
+            line(workload, name, *[f"{extra_memory(problem, tx, c):.1%}" for c in (False, True)])
+
+
+def startup_table(options: argparse.Namespace) -> None:
+    table("Construction and three compiled steps", "workload", "cold, s", "warm, s")
+    for workload in options.workloads + ["small10000"] * ("small1000" in options.workloads):
+        line(workload, *[f"{s:.1f}" for s in startup.cold_and_warm(workload, options.device)])
+
+
+def scaling_table(options: argparse.Namespace) -> None:
+    table("Ten times the leaves", "", "cost", "1,000 leaves, ms", "10,000 leaves, ms")
+    for name, ratio in scaling.tenfold(options.device, options.seconds):
+        line(name, *cells(ratio))
+
+
+def model_table(options: argparse.Namespace) -> None:
+    table(
+        "A whole training step, against fused AdamW", "model", "speed-up", "ours, ms", "torch, ms"
+    )
+    line(
+        end_to_end.DESCRIPTION,
+        *cells(end_to_end.against_fused_adamw(options.device, 3 * options.seconds)),
+    )
+
+
+PARTS = {
+    "speed": speed_table,
+    "memory": memory_table,
+    "startup": startup_table,
+    "scaling": scaling_table,
+    "model": model_table,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seconds", type=float, default=5, help="spent on each comparison")
+    parser.add_argument("--quick", action="store_true", help="skip the peers that compile slowly")
+    parser.add_argument("--plot", type=pathlib.Path, default="benchmarks/results/speed.png")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+    print(f"{options.device}, {options.threads} threads, {versions}")
+    for part in options.parts:
+        PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """JAX-style optimizers for PyTorch: pure, composable, compiled, and drop-in."""
 
 from ._adapter.optimizer import Optimizer
-from ._adapter.updater import Updater
 from ._core.chain import chain, named
 from ._core.checkpoint import load_state_dict, state_dict
 from ._core.evaluation import eval_params
@@ -75,6 +74,7 @@ from ._transforms.scaling import scale, scale_by_learning_rate
 from ._transforms.schedule_free import scale_by_schedule_free
 from ._transforms.signs import scale_by_lion, scale_by_rprop
 from ._transforms.weights import average_weights, compensate_rounding, lookahead
+from ._updater.updater import Updater
 
 __all__ = [
     "GradientTransformation",

@@ -13,17 +13,15 @@ class Backup:
 
     def __init__(self) -> None:
         # Kept from step to step: fresh memory costs more than the copy.
-        self._copies: dict[tuple[torch.device, int], Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}
         self._saved: list[Tensor] = []
 
     def _copy_of(self, piece: Tensor) -> Tensor:
-        key = piece.device, piece.data_ptr()
-        if key not in self._copies:
-            self._copies[key] = torch.empty_like(piece)
-        return self._copies[key]
+        if piece not in self._copies:
+            self._copies[piece] = torch.empty_like(piece)
+        return self._copies[piece]
 
     def save(self, pieces: Sequence[Tensor]) -> None:
-        pieces = [piece for piece in pieces if piece.numel()]
         copy_all([self._copy_of(piece) for piece in pieces], pieces)
         self._saved += pieces
 

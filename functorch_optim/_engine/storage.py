@@ -26,7 +26,7 @@ def param_form(params: Sequence[Tensor]) -> list[Any]:
 def check_writable(plan: Plan, parts: Sequence[Tensor]) -> None:
     seen: dict[tuple[torch.device, int], str] = {}
     for name, part, frozen in zip(plan.leaves.names, parts, plan.site.frozen, strict=True):
-        if frozen or not part.numel():
+        if frozen or not (part.numel() and part.data_ptr()):  # a meta tensor has no memory
             continue
         if any(
             size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)

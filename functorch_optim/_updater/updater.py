@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._adapter.layout import params_of
+from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
+from .._adapter.replay import MicroBatches, unsynced
 from .._core.chain import stages_without_leaves
 from .._core.transformation import GradientTransformation, check_transformation
 from .clippers import ClipFn, clipper, spares_head
 from .late_binding import EarlyBound
-from .layout import params_of
-from .optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
-from .replay import MicroBatches, unsynced
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,1 @@
+"""The Updater, which drives any torch optimizer."""

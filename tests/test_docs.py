@@ -1,0 +1,70 @@
+"""The README, the manual and the notebooks run, and the reference lists every public name."""
+
+import inspect
+import pathlib
+import re
+
+import nbclient
+import nbformat
+import pytest
+import yaml
+
+import functorch_optim as fo
+from functorch_optim import config
+from functorch_optim.integrations import lightning, transformers
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
+)
+@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+@pytest.mark.filterwarnings("ignore:.*LeafSpec.*:FutureWarning", "ignore:.*pin_memory")
+@pytest.mark.usefixtures("separate_kernels")
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": __name__})
+
+
+@pytest.mark.parametrize(
+    "text", [text for page in PAGES for text in blocks(page, "yaml")], ids=lambda text: text[:20]
+)
+def test_each_config_in_the_manual_builds(text):
+    tx = config.from_config(yaml.safe_load(text), epochs=100, steps_per_epoch=100)
+    assert isinstance(tx, fo.GradientTransformation)
+
+
+def _public_names():
+    modules = [fo, config, config.dlk, config.genforce, config.openocr, lightning, transformers]
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return {name: value for name, value in found.items() if not inspect.ismodule(value)}
+
+
+def test_the_reference_lists_every_public_name_once():
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    assert sorted(re.findall(r"^::: (\S+)", text, re.M)) == sorted(_public_names())
+
+
+def test_every_public_function_and_class_has_its_own_docstring():
+    for name, value in _public_names().items():
+        if inspect.isfunction(value) or inspect.isclass(value):
+            assert value.__doc__, name
+            assert not value.__doc__.startswith(f"{value.__name__}("), name  # a dataclass's default
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_its_plots_and_runs_shortened(path, monkeypatch):
+    notebook = nbformat.read(path, as_version=4)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any(output.get("name") == "stderr" for output in outputs)
+    monkeypatch.setenv("SHORT_NOTEBOOKS", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()

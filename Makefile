@@ -24,7 +24,7 @@ notebooks: $(VENV)/dev.installed
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 docs: $(VENV)/dev.installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 dist: $(VENV)/dev.installed
 	$(BIN)/python -m build

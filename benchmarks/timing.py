@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from typing import NamedTuple
 
 import torch
@@ -22,11 +23,7 @@ class Ratio(NamedTuple):
 def seconds(step: Step, device: str, repeats: int = 1) -> float:
     wait = torch.get_device_module(device).synchronize
     wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    wait()
-    return (time.perf_counter() - start) / repeats
+    return timeit.timeit(lambda: ([step() for _ in range(repeats)], wait()), number=1) / repeats
 
 
 def compare(ours: Step, peer: Step, device: str, budget: float) -> Ratio:

@@ -40,7 +40,7 @@ class Optimizer(torch.optim.Optimizer):
         module: The model, where `params` is not one. It supplies the names that patterns match,
             and the buffers that SAM's second pass must not change.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = fo.Optimizer(model, fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(1e-3)))
         >>> model(torch.ones(2)).backward()
@@ -126,7 +126,7 @@ class Optimizer(torch.optim.Optimizer):
             grad_scaler: The scaler of both backward passes. An overflow in either skips the step.
             **extras: Keywords for plain-function stages before SAM.
 
-        Example:
+        Examples:
             >>> model, x = torch.nn.Linear(2, 1), torch.ones(2)
             >>> optimizer = fo.Optimizer(model, fo.chain(fo.sam(), fo.sgd(0.1)))
             >>> model(x).backward()

@@ -19,7 +19,7 @@ class chain(GradientTransformation):
         *stages: The transformations.
         check: Whether to refuse wrong orders.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(
         ...     fo.clip_by_global_norm(1.0),
         ...     fo.scale_by_adam(),
@@ -98,7 +98,7 @@ class named(GradientTransformation):
         name: An identifier.
         tx: The transformation.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.trace(0.9), fo.named("slow", fo.trace(0.99)))
         >>> [key for key in tx.init(torch.zeros(1)) if "buffer" in key]
         ['momentum_buffer', 'slow_momentum_buffer']

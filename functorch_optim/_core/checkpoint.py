@@ -45,7 +45,7 @@ def _flatten(state: State) -> tuple[list[str], list[Any], Any]:
 def state_dict(tx: GradientTransformation, state: State) -> dict[str, Any]:
     """A copy of functional state that `torch.load(..., weights_only=True)` can read back.
 
-    Example:
+    Examples:
         >>> tx, params = fo.adam(), {"w": torch.zeros(2)}
         >>> checkpoint = fo.state_dict(tx, tx.init(params))
         >>> state = fo.load_state_dict(tx, checkpoint, params)

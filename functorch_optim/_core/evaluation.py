@@ -41,7 +41,7 @@ def eval_params(tx: GradientTransformation, state: State, params: SameTree) -> S
 
     For any other chain they are `params`. In `fo.Optimizer`, call `eval()` and `train()`.
 
-    Example:
+    Examples:
         >>> tx, params = fo.chain(fo.sgd(1.0), fo.average_weights(0.75)), torch.zeros(1)
         >>> updates, state = tx.update(torch.ones(1), tx.init(params), params)
         >>> fo.eval_params(tx, state, fo.apply_updates(params, updates))

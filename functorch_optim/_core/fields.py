@@ -25,7 +25,7 @@ class Range:
         at_most: A closed upper bound.
         below: An open upper bound.
 
-    Example:
+    Examples:
         >>> print(fo.Range(at_least=0, below=1))
         [0, 1)
     """

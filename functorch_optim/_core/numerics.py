@@ -43,7 +43,7 @@ def safe_sqrt(x: Tensor) -> Tensor:
     Use it in a rule wherever the argument can be exactly 0, such as a second moment.
     The value is that of `torch.sqrt`.
 
-    Example:
+    Examples:
         >>> torch.func.grad(fo.safe_sqrt)(torch.tensor(0.0))
         tensor(0.)
     """

@@ -21,7 +21,7 @@ Aliases: TypeAlias = tuple[tuple[str, ...], ...]
 class Selector(ABC):
     """A choice of parameters. Combine selectors with `~`, `|` and `&`.
 
-    Example:
+    Examples:
         >>> fo.min_ndim(2) & ~fo.glob("*embed*")
         (min_ndim(2) & ~glob('*embed*'))
     """
@@ -113,7 +113,7 @@ class glob(_Patterns):
         *patterns: Any of them may match. Each must match some parameter.
         optional: Accept a pattern that matches nothing.
 
-    Example:
+    Examples:
         >>> no_decay = fo.glob("*.bias", "*norm*")
     """
 
@@ -125,7 +125,7 @@ class regex(_Patterns):
         *patterns: Any of them may match. Each must match some parameter.
         optional: Accept a pattern that matches nothing.
 
-    Example:
+    Examples:
         >>> first_blocks = fo.regex(r"^blocks[.][0-3][.]")
     """
 
@@ -134,7 +134,7 @@ class regex(_Patterns):
 class min_ndim(Selector, Checked):
     """Select the parameters with at least `ndim` axes.
 
-    Example:
+    Examples:
         >>> matrices_and_kernels = fo.min_ndim(2)
     """
 
@@ -158,7 +158,7 @@ class instance_of(Selector):
         *types: Module classes.
         optional: Accept that nothing is selected.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
         >>> fo.instance_of(model, torch.nn.LayerNorm).names
         ('1.bias', '1.weight')

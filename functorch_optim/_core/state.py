@@ -87,7 +87,7 @@ def metrics(state: State) -> dict[str, Tensor]:
     | `grad_norm` | `clip_by_global_norm` | the norm before clipping; under SAM, the second |
     | `skipped_steps` | `apply_if_finite` | how many steps were skipped so far |
 
-    Example:
+    Examples:
         >>> tx, params = fo.clip_by_global_norm(1.0), torch.zeros(2)
         >>> _, state = tx.update(torch.tensor([3.0, 4.0]), tx.init(params))
         >>> float(fo.metrics(state)["grad_norm"])

@@ -29,7 +29,7 @@ class GradientTransformation:
         update: `update(updates, state, params) -> (updates, state)`. It may leave out `params`,
             and gets those extra keywords that it names. It must write to no argument.
 
-    Example:
+    Examples:
         >>> sign = fo.GradientTransformation(
         ...     lambda params: (),
         ...     lambda updates, state, params: (optree.tree_map(torch.sign, updates), state),
@@ -147,7 +147,7 @@ class Rule(Formula, GradientTransformation):
     the hooks read from their `Scalars`. A field called `mask` limits the rule to some leaves.
     Any other field is an option, which must be hashable and is read from `self`.
 
-    Example:
+    Examples:
         >>> @dataclasses.dataclass(frozen=True)
         ... class soft_sign(fo.Rule):
         ...     softness: fo.Hyper = 1.0

@@ -169,7 +169,7 @@ def apply_updates(params: SameTree, updates: Tree) -> SameTree:
         params: A tree of tensors.
         updates: A tree with the same names. `None` leaves its parameter as it is.
 
-    Example:
+    Examples:
         >>> fo.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([-1.0, 1.0])})
         {'w': tensor([0., 2.])}
     """
@@ -189,7 +189,7 @@ def global_norm(tree: Tree) -> Tensor:
 
     `sqrt(sum(|x|^2))`, in at least float32, with a finite derivative at 0.
 
-    Example:
+    Examples:
         >>> fo.global_norm({"a": torch.tensor([3.0]), "b": [torch.tensor(4.0), None]})
         tensor(5.)
     """
@@ -207,7 +207,7 @@ def detach(tree: SameTree) -> SameTree:
     every step's graph alive, and on `(params, state)` to truncate an unrolled loop.
     The result shares memory with the argument.
 
-    Example:
+    Examples:
         >>> fo.detach({"w": torch.ones(1, requires_grad=True)})
         {'w': tensor([1.])}
     """

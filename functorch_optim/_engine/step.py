@@ -37,7 +37,7 @@ def make_step(tx: GradientTransformation, *, compile: bool = False) -> Step:
         tx: The transformation.
         compile: Fuse the whole chain into one loop over memory, with `torch.compile`.
 
-    Example:
+    Examples:
         >>> tx, params = fo.sgd(0.5), {"w": torch.ones(2)}
         >>> step = fo.make_step(tx)
         >>> params, state = step({"w": torch.ones(2)}, tx.init(params), params)

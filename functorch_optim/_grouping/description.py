@@ -126,7 +126,7 @@ def describe(tx: GradientTransformation, params: Any, *, full: bool = False) -> 
         full: Keep one line a parameter, however many there are. Otherwise like rows of a large
             model are folded.
 
-    Example:
+    Examples:
         >>> fo.describe(fo.sgd(0.1, weight_decay=0.01, mask=fo.min_ndim(2)), torch.nn.Linear(3, 2))
         name    shape  values  group  lr   decay  stages
         ------  -----  ------  -----  ---  -----  --------------------------------------------

@@ -20,7 +20,7 @@ DEFAULT = "default"
 class times(Checked):
     """A group's value as a multiple of the chain's own, be that a number or a schedule.
 
-    Example:
+    Examples:
         >>> faster = fo.Group(fo.glob("head.*"), lr=fo.times(10))
     """
 
@@ -36,7 +36,7 @@ class Group:
         **values: Under the keys that param groups show: a number, a 0-d tensor, a schedule or
             `fo.times(...)`; a tuple of these for `betas`; or an option such as `amsgrad`.
 
-    Example:
+    Examples:
         >>> fo.Group(fo.glob("*.bias"), weight_decay=0.0)
         Group(glob('*.bias'), weight_decay=0.0)
     """
@@ -70,7 +70,7 @@ class with_groups(Wrapper):
         tx: The transformation.
         groups: A `fo.Group` for each name, in order.
 
-    Example:
+    Examples:
         >>> tx = fo.with_groups(fo.sgd(0.1), {"head": fo.Group(fo.glob("head"), lr=fo.times(10))})
         >>> grads = {"body": torch.ones(1), "head": torch.ones(1)}
         >>> tx.update(grads, tx.init(grads))[0]

@@ -29,7 +29,7 @@ class with_layer_decay(Wrapper):
         blocks: A regular expression that captures a block's number in a parameter's name. It
             may capture several, such as a stage and a block.
 
-    Example:
+    Examples:
         >>> tx = fo.with_layer_decay(
         ...     fo.sgd(1.0), 0.5, embeddings=fo.glob("embed"), blocks=r"h\.(\d+)"
         ... )

@@ -23,7 +23,7 @@ class partition(GradientTransformation):
     Args:
         parts: A selector and a transformation for each name, in order.
 
-    Example:
+    Examples:
         >>> matrices = fo.min_ndim(2)
         >>> tx = fo.partition({"lamb": (matrices, fo.lamb(1e-2)), "sgd": (None, fo.sgd(0.1))})
     """
@@ -81,7 +81,7 @@ class masked(Wrapper):
         tx: The transformation.
         mask: The leaves.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.masked(fo.clip(1.0), fo.glob("rnn.*")), fo.adam(1e-3))
     """
 
@@ -111,7 +111,7 @@ class freeze(GradientTransformation):
     Args:
         selector: The parameters: a selector, or any other mask.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.freeze(fo.glob("body")), fo.sgd(1.0))
         >>> grads = {"body": torch.ones(1), "head": torch.ones(1)}
         >>> tx.update(grads, tx.init(grads))[0]

@@ -31,7 +31,7 @@ def lion(
 ) -> GradientTransformation:
     """Optax's Lion: `scale_by_lion`, decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.lion(1e-4, weight_decay=0.1)
     """
     return descend(scale_by_lion(betas), lr, weight_decay, mask, decoupled=True)
@@ -47,7 +47,7 @@ def lamb(
 ) -> GradientTransformation:
     """Optax's LAMB: `scale_by_adam`, decay on `mask`, `scale_by_trust_ratio`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.lamb(1e-2, weight_decay=0.01)
 
     You et al., "Large batch optimization for deep learning", 2020.
@@ -73,7 +73,7 @@ def lars(
 ) -> GradientTransformation:
     """Optax's LARS: decay on `mask`, `scale_by_trust_ratio`, the rate, and only then `trace`.
 
-    Example:
+    Examples:
         >>> weights = fo.min_ndim(2)
         >>> tx = fo.lars(1.0, weight_decay=1e-4, mask=weights, trust_ratio_mask=weights)
     """
@@ -97,7 +97,7 @@ def adabelief(
 ) -> GradientTransformation:
     """Optax's AdaBelief: `scale_by_belief`, decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adabelief(1e-3)
     """
     direction = scale_by_belief(betas, eps=eps, eps_root=eps_root, nesterov=nesterov)
@@ -115,7 +115,7 @@ def adan(
 ) -> GradientTransformation:
     """Optax's Adan: `scale_by_adan`, decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adan(1e-3, weight_decay=0.02)
     """
     direction = scale_by_adan(betas, eps=eps, eps_root=eps_root)
@@ -133,7 +133,7 @@ def ademamix(
 ) -> GradientTransformation:
     """Optax's AdEMAMix: `scale_by_ademamix`, decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.ademamix(1e-3, weight_decay=0.1)
     """
     direction = scale_by_ademamix(betas, alpha=alpha, eps=eps)
@@ -145,7 +145,7 @@ def yogi(
 ) -> GradientTransformation:
     """Optax's Yogi: `scale_by_yogi`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.yogi(1e-2)
     """
     return chain(scale_by_yogi(betas, eps=eps), scale_by_learning_rate(lr))
@@ -161,7 +161,7 @@ def novograd(
 ) -> GradientTransformation:
     """Optax's NovoGrad: `scale_by_novograd`, with decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.novograd(1e-2, weight_decay=1e-3)
     """
     direction = scale_by_novograd(betas, eps=eps, weight_decay=weight_decay, mask=mask)
@@ -182,7 +182,7 @@ def prodigy(
 ) -> GradientTransformation:
     """Optax's Prodigy, which finds its own rate: see `scale_by_prodigy`.
 
-    Example:
+    Examples:
         >>> tx = fo.prodigy(weight_decay=0.01)
     """
     step = scale_by_prodigy(
@@ -213,7 +213,7 @@ def schedule_free_adamw(
 
     Evaluate with `fo.eval_params`, or between the adapter's `eval()` and `train()`.
 
-    Example:
+    Examples:
         >>> tx = fo.schedule_free_adamw(2.5e-3, warmup_steps=100)
     """
     step = scale_by_schedule_free(

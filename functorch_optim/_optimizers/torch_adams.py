@@ -24,7 +24,7 @@ def adam(
 
     With `raw_eps=True` it is TensorFlow's Adam.
 
-    Example:
+    Examples:
         >>> tx = fo.adam(1e-3, betas=(0.5, 0.999))
     """
     direction = scale_by_adam(betas, eps=eps, amsgrad=amsgrad, raw_eps=raw_eps)
@@ -44,7 +44,7 @@ def adamw(
 ) -> GradientTransformation:
     """`torch.optim.AdamW`: `scale_by_adam`, decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adamw(3e-4, weight_decay=0.1, mask=fo.min_ndim(2))
 
     Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
@@ -64,7 +64,7 @@ def adamax(
 ) -> GradientTransformation:
     """`torch.optim.Adamax`: coupled decay on `mask`, `scale_by_adamax`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adamax(2e-3)
     """
     return descend(scale_by_adamax(betas, eps=eps), lr, weight_decay, mask, maximize)
@@ -83,7 +83,7 @@ def nadam(
 ) -> GradientTransformation:
     """`torch.optim.NAdam`: `scale_by_nadam`, with decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.nadam(2e-3, weight_decay=0.01, decoupled_weight_decay=True)
     """
     direction = scale_by_nadam(betas, eps=eps, momentum_decay=momentum_decay)
@@ -102,7 +102,7 @@ def radam(
 ) -> GradientTransformation:
     """`torch.optim.RAdam`: `scale_by_radam`, with decay on the leaves in `mask`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.radam(1e-3)
     """
     direction = scale_by_radam(betas, eps=eps)

@@ -27,7 +27,7 @@ def sgd(
 ) -> GradientTransformation:
     """`torch.optim.SGD`: coupled decay on the leaves in `mask`, `trace`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.sgd(0.1, momentum=0.9, nesterov=True)
     """
     direction = trace(momentum, dampening=dampening, nesterov=nesterov)
@@ -51,7 +51,7 @@ def rmsprop(
 ) -> GradientTransformation:
     """`torch.optim.RMSprop`: coupled decay on `mask`, `scale_by_rms`, `trace`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.rmsprop(1e-3, momentum=0.9, centered=True)
     """
     direction = chain(scale_by_rms(alpha, eps=eps, centered=centered), trace(momentum))
@@ -70,7 +70,7 @@ def adagrad(
 ) -> GradientTransformation:
     """`torch.optim.Adagrad`: coupled decay on the leaves in `mask`, `scale_by_rss`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adagrad(0.1)
     """
     direction = scale_by_rss(
@@ -90,7 +90,7 @@ def adadelta(
 ) -> GradientTransformation:
     """`torch.optim.Adadelta`: coupled decay on `mask`, `scale_by_adadelta`, then the rate.
 
-    Example:
+    Examples:
         >>> tx = fo.adadelta()
     """
     return descend(scale_by_adadelta(rho, eps=eps), lr, weight_decay, mask, maximize)
@@ -105,7 +105,7 @@ def rprop(
 ) -> GradientTransformation:
     """`torch.optim.Rprop`: see `scale_by_rprop`.
 
-    Example:
+    Examples:
         >>> tx = fo.rprop(1e-2, etas=(0.5, 1.1))
     """
     return chain(negate_if(maximize), scale_by_rprop(lr, etas=etas, step_sizes=step_sizes))
@@ -123,7 +123,7 @@ def asgd(
 ) -> GradientTransformation:
     """`torch.optim.ASGD`: coupled decay on the leaves in `mask`, then `scale_by_asgd`.
 
-    Example:
+    Examples:
         >>> tx = fo.asgd(1e-2, t0=1000)
     """
     step = scale_by_asgd(lr, lambd=lambd, alpha=alpha, t0=t0)
@@ -142,7 +142,7 @@ def adafactor(
 ) -> GradientTransformation:
     """`torch.optim.Adafactor`, with decay on the leaves in `mask`: see `scale_by_adafactor`.
 
-    Example:
+    Examples:
         >>> tx = fo.adafactor(1e-2, weight_decay=0.1, mask=fo.min_ndim(2))
     """
     step = scale_by_adafactor(
@@ -167,7 +167,7 @@ def muon(
 
     It takes matrices only, and is meant for the hidden ones. The example gives the rest to AdamW.
 
-    Example:
+    Examples:
         >>> hidden = fo.min_ndim(2) & ~fo.min_ndim(3) & ~fo.glob("embed.*", "head.*")
         >>> tx = fo.partition({"muon": (hidden, fo.muon(0.02)), "adamw": (None, fo.adamw(3e-4))})
     """

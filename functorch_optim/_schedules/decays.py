@@ -16,7 +16,7 @@ Exponent = Annotated[float, Range(above=0)]
 class constant_schedule(BuiltinSchedule):
     """Always `value`.
 
-    Example:
+    Examples:
         >>> float(fo.constant_schedule(0.1)(7))
         0.1
     """
@@ -38,7 +38,7 @@ class polynomial_schedule(BuiltinSchedule):
         transition_steps: The transition's length. With 0 the value stays `init_value`.
         transition_begin: The transition's first step.
 
-    Example:
+    Examples:
         >>> float(fo.polynomial_schedule(1.0, 0.0, 2, 10)(5))
         0.25
     """
@@ -57,7 +57,7 @@ class polynomial_schedule(BuiltinSchedule):
 class linear_schedule(BuiltinSchedule):
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
 
-    Example:
+    Examples:
         >>> float(fo.linear_schedule(0.0, 1.0, 10)(5))
         0.5
     """
@@ -88,7 +88,7 @@ class cosine_decay_schedule(BuiltinSchedule):
         alpha: The last value, as a share of the first.
         exponent: Sharpens the decay.
 
-    Example:
+    Examples:
         >>> float(fo.cosine_decay_schedule(1.0, 10)(5))
         0.5
 
@@ -117,7 +117,7 @@ class exponential_decay(BuiltinSchedule):
         staircase: Round the exponent down.
         end_value: Where to stop.
 
-    Example:
+    Examples:
         >>> float(fo.exponential_decay(1.0, 10, 0.5, staircase=True)(25))
         0.25
     """

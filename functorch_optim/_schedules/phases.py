@@ -21,7 +21,7 @@ _STEP, _SCALE = Field(int, Range(at_least=0)), Field(float, Range(at_least=0))
 class piecewise_constant_schedule(BuiltinSchedule):
     """`init_value`, multiplied by each scale from its step on.
 
-    Example:
+    Examples:
         >>> schedule = fo.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})
         >>> [float(schedule(t)) for t in (9, 10, 20)]
         [1.0, 0.5, 0.25]
@@ -71,7 +71,7 @@ class cosine_onecycle_schedule(BuiltinSchedule):
         div_factor: The peak over the first value.
         final_div_factor: The first value over the last.
 
-    Example:
+    Examples:
         >>> float(fo.cosine_onecycle_schedule(100, 1.0)(30))
         1.0
 
@@ -102,7 +102,7 @@ class linear_onecycle_schedule(BuiltinSchedule):
         div_factor: The peak over the first value.
         final_div_factor: The first value over the last.
 
-    Example:
+    Examples:
         >>> float(fo.linear_onecycle_schedule(100, 1.0)(85))
         0.04
     """
@@ -137,7 +137,7 @@ class join_schedules(BuiltinSchedule):
         schedules: The schedules.
         boundaries: The steps at which the second and later ones start.
 
-    Example:
+    Examples:
         >>> warm_up, hold = fo.linear_schedule(0.0, 1.0, 10), fo.constant_schedule(0.5)
         >>> float(fo.join_schedules([warm_up, hold], [10])(12))
         0.5
@@ -173,7 +173,7 @@ def sgdr_schedule(cosine_kwargs: Sequence[Mapping[str, float]]) -> join_schedule
     Args:
         cosine_kwargs: For each cycle, the arguments of `warmup_cosine_decay_schedule`.
 
-    Example:
+    Examples:
         >>> cycle = {"init_value": 0, "peak_value": 1, "warmup_steps": 2, "decay_steps": 10}
         >>> float(fo.sgdr_schedule([cycle, cycle])(11))
         0.5

@@ -26,7 +26,7 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
         end_value: The value from step `decay_steps` on.
         exponent: Sharpens the decay.
 
-    Example:
+    Examples:
         >>> schedule = fo.warmup_cosine_decay_schedule(0.0, 1.0, 10, 110)
         >>> [float(schedule(t)) for t in (5, 10, 60, 110)]
         [0.5, 1.0, 0.5, 0.0]
@@ -65,7 +65,7 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
         cooldown_steps: The length of the final decay.
         end_value: The value from step `total_steps` on.
 
-    Example:
+    Examples:
         >>> schedule = fo.warmup_stable_decay_schedule(0.0, 1.0, 10, 100, 20)
         >>> [float(schedule(t)) for t in (5, 50, 90, 100)]
         [0.5, 1.0, 0.5, 0.0]
@@ -98,7 +98,7 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
 class inverse_sqrt_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, then `peak_value * sqrt(warmup_steps / t)`.
 
-    Example:
+    Examples:
         >>> schedule = fo.inverse_sqrt_schedule(0.0, 1.0, 100)
         >>> [float(schedule(t)) for t in (50, 100, 400)]
         [0.5, 1.0, 0.5]

@@ -30,7 +30,7 @@ class scale_by_adafactor(Rule):
     An `eps[0]` of `None` is the machine epsilon of float32, or of float64 for such weights.
     `mask` chooses the parameters to decay.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_adafactor(1e-2)
 
     Shazeer and Stern, "Adafactor: adaptive learning rates with sublinear memory cost", 2018.

@@ -66,7 +66,7 @@ class scale_by_adam(AdamMoments):
         amsgrad: Use the largest `v` so far.
         raw_eps: Add `eps` to the root of the raw `v`, before bias correction, as TensorFlow does.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_adam(betas=(0.9, 0.95)), fo.scale_by_learning_rate(3e-4))
 
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.

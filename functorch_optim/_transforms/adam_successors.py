@@ -23,7 +23,7 @@ class scale_by_belief(AdamMoments):
 
     With `nesterov`, the numerator is `b1 * m / (1 - b1^(t + 1)) + (1 - b1) * g / (1 - b1^t)`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_belief(), fo.scale_by_learning_rate(1e-3))
 
     Zhuang et al., "AdaBelief optimizer", 2020.
@@ -51,7 +51,7 @@ class scale_by_yogi(AdamMoments):
 
         v = v - (1 - b2) * sign(v - g^2) * g^2,   from `initial_accumulator_value`
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_yogi(), fo.scale_by_learning_rate(1e-2))
 
     Zaheer et al., "Adaptive methods for nonconvex optimization", 2018.
@@ -79,7 +79,7 @@ class scale_by_ademamix(AdamMoments):
 
     The paper warms up `b3` and `alpha`: pass schedules for that.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_ademamix(alpha=fo.linear_schedule(0.0, 5.0, 1000))
 
     Pagliardini et al., "The AdEMAMix optimizer: better, faster, older", 2024.
@@ -111,7 +111,7 @@ class scale_by_adan(Rule):
         n = b3 * n + (1 - b3) * (g + (1 - b2) * d)^2
         u = (m + (1 - b2) * v) / (sqrt(n + eps_root) + eps),   each corrected for its bias
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_adan(), fo.scale_by_learning_rate(1e-3))
 
     Xie et al., "Adan: adaptive Nesterov momentum algorithm", 2022.

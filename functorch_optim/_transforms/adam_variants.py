@@ -20,7 +20,7 @@ class scale_by_adamax(Rule):
         v = max(b2 * v, |g| + eps)
         u = m / (1 - b1^t) / v
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_adamax(), fo.scale_by_learning_rate(2e-3))
 
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
@@ -54,7 +54,7 @@ class scale_by_nadam(AdamMoments):
         n = (1 - mu(t)) / (1 - P(t)) * g + mu(t + 1) / (1 - P(t + 1)) * m
         u = n / (sqrt(v / (1 - b2^t)) + eps)
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_nadam(), fo.scale_by_learning_rate(2e-3))
 
     Dozat, "Incorporating Nesterov momentum into Adam", 2016.
@@ -92,7 +92,7 @@ class scale_by_radam(AdamMoments):
         k = sqrt((r - 4) * (r - 2) * R / ((R - 4) * (R - 2) * r))
         u = m / (1 - b1^t), and where r > 5, times k * sqrt(1 - b2^t) / (sqrt(v) + eps)
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_radam(), fo.scale_by_learning_rate(1e-3))
 
     Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.

@@ -18,7 +18,7 @@ class scale_by_asgd(Rule):
 
     From step `t0` on, the state `ax` averages the weights. As in torch, reading it is up to you.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_asgd(1e-2, t0=1000)
 
     Polyak and Juditsky, "Acceleration of stochastic approximation by averaging", 1992.

@@ -22,7 +22,7 @@ class clip_by_global_norm(Rule):
     Args:
         max_norm: The bound. With infinity, the norm is only measured.
 
-    Example:
+    Examples:
         >>> tx, grads = fo.clip_by_global_norm(1.0), torch.tensor([3.0, 4.0])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([0.6000, 0.8000])
@@ -56,7 +56,7 @@ class clip(Rule):
     Args:
         max_delta: The bound.
 
-    Example:
+    Examples:
         >>> tx, grads = fo.clip(1.0), torch.tensor([-3.0, 0.5])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([-1.0000,  0.5000])
@@ -72,7 +72,7 @@ class clip(Rule):
 class clip_by_block_rms(Rule):
     """Limit each leaf's root mean square: `g / max(1, rms(g) / threshold)`.
 
-    Example:
+    Examples:
         >>> tx, grads = fo.clip_by_block_rms(1.0), torch.tensor([2.0, -2.0])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([ 1., -1.])
@@ -107,7 +107,7 @@ class adaptive_grad_clip(Rule):
         eps: The floor under the weights' norm. Param groups show it as `clipping_eps`.
         mask: The leaves to clip. The paper spares the final layer.
 
-    Example:
+    Examples:
         >>> tx, w = fo.adaptive_grad_clip(0.1), torch.tensor([3.0, 4.0])
         >>> tx.update(torch.tensor([0.0, 2.0]), tx.init(w), w)[0]
         tensor([0.0000, 0.5000])

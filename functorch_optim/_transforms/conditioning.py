@@ -17,7 +17,7 @@ class centralize(Rule):
     Args:
         mask: The leaves to centralise.
 
-    Example:
+    Examples:
         >>> tx, grads = fo.centralize(), torch.tensor([[1.0, 3.0]])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([[-1.,  1.]])
@@ -39,7 +39,7 @@ class centralize(Rule):
 class zero_nans(Rule):
     """Replace each NaN by 0. Infinities pass: `fo.apply_if_finite` stops both.
 
-    Example:
+    Examples:
         >>> tx, grads = fo.zero_nans(), torch.tensor([torch.nan, 1.0])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([0., 1.])

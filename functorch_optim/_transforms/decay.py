@@ -22,7 +22,7 @@ class add_decayed_weights(Rule):
         weight_decay: The multiple.
         mask: The parameters to decay. A false mask beats a group's `weight_decay`.
 
-    Example:
+    Examples:
         >>> decay = fo.add_decayed_weights(0.1, mask=~fo.glob("*.bias"))
     """
 

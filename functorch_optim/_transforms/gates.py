@@ -38,7 +38,7 @@ class multi_steps(Gated):
         every_k: The number of micro-batches in a batch.
         use_grad_mean: False passes on the sum.
 
-    Example:
+    Examples:
         >>> tx, w = fo.multi_steps(fo.sgd(1.0), 2), torch.zeros(1)
         >>> first, state = tx.update(torch.tensor([1.0]), tx.init(w))
         >>> second, state = tx.update(torch.tensor([3.0]), state)
@@ -91,7 +91,7 @@ class apply_if_finite(Gated):
     Args:
         tx: The transformation.
 
-    Example:
+    Examples:
         >>> tx, w = fo.apply_if_finite(fo.adam()), torch.zeros(1)
         >>> updates, state = tx.update(torch.tensor([torch.nan]), tx.init(w))
         >>> float(updates), int(fo.metrics(state)["skipped_steps"])

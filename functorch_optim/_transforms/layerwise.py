@@ -24,7 +24,7 @@ class scale_by_trust_ratio(Rule):
         eps: Keeps the denominator away from 0. Param groups show it as `trust_eps`.
         mask: The leaves to scale.
 
-    Example:
+    Examples:
         >>> tx, w = fo.scale_by_trust_ratio(), torch.tensor([3.0, 4.0])
         >>> tx.update(torch.tensor([0.0, 0.1]), tx.init(w), w)[0]
         tensor([0., 5.])
@@ -66,7 +66,7 @@ class scale_by_novograd(Rule):
 
     The update is `m`. `mask` chooses the parameters to decay.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_novograd(), fo.scale_by_learning_rate(1e-2))
 
     Ginsburg et al., "Stochastic gradient methods with layer-wise adaptive moments", 2019.

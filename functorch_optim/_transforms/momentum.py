@@ -22,7 +22,7 @@ class trace(Rule):
         dampening: How much of each gradient to leave out.
         nesterov: Whether to look one step ahead.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.trace(0.9, nesterov=True), fo.scale_by_learning_rate(0.1))
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
@@ -59,7 +59,7 @@ class ema(Rule):
     `m = decay * m + (1 - decay) * g`, divided by `1 - decay^t` if `debias`. For an average of the
     weights, see `fo.average_weights`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.ema(0.9), fo.scale_by_learning_rate(0.1))
     """
 

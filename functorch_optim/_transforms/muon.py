@@ -36,7 +36,7 @@ class scale_by_muon(Rule):
         adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), or by
             `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`).
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_muon(), fo.scale_by_learning_rate(0.02))
 
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks", 2024.

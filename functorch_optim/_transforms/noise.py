@@ -29,7 +29,7 @@ class add_noise(Rule):
         gamma: How fast it falls.
         seed: The first value of `noise_seed`. Under `vmap`, give each member its own there.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.add_noise(0.01, 0.55, seed=7), fo.sgd(0.1))
 
     Neelakantan et al., "Adding gradient noise improves learning for very deep networks", 2015.

@@ -41,7 +41,7 @@ class scale_by_prodigy(Rule):
         safeguard_warmup: Weigh `s` by `d` in place of `k`, so that a warm-up cannot inflate `d`.
         mask: The parameters to decay.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_prodigy(fo.cosine_decay_schedule(1.0, 1000))
 
     Mishchenko and Defazio, "Prodigy: an expeditiously adaptive parameter-free learner", 2023.

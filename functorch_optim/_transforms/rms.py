@@ -20,7 +20,7 @@ class scale_by_rms(Rule):
 
     With `centered`, the square of the gradient's own average is first taken from `v`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_rms(0.99), fo.scale_by_learning_rate(1e-2))
 
     Tieleman and Hinton, "Neural networks for machine learning", lecture 6.5, 2012.
@@ -58,7 +58,7 @@ class scale_by_rss(Rule):
         v = v + g^2,   from `initial_accumulator_value`
         u = g / (sqrt(v) + eps) / (1 + (t - 1) * lr_decay)
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_rss(), fo.scale_by_learning_rate(1e-2))
 
     Duchi et al., "Adaptive subgradient methods for online learning", 2011.
@@ -93,7 +93,7 @@ class scale_by_adadelta(Rule):
 
     SAM has a `rho` too, so wrap one of the two in `fo.named`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_adadelta(0.9), fo.scale_by_learning_rate(1.0))
 
     Zeiler, "ADADELTA: an adaptive learning rate method", 2012.

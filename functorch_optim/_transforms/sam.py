@@ -64,7 +64,7 @@ class sam(Ascent):
             the in-place step and the adapter save the second pass; on a GPU they wait for the
             count to decide.
 
-    Example:
+    Examples:
         >>> tx, w = fo.chain(fo.sam(rho=1.0), fo.sgd(0.1)), torch.tensor([3.0, 4.0])
         >>> grad_fn = torch.func.grad(lambda w: w.square().sum() / 2)
         >>> tx.update(grad_fn(w), tx.init(w), w, grad_fn=grad_fn)[0]
@@ -102,7 +102,7 @@ class asam(Ascent):
         mask: As in `fo.sam`.
         every: As in `fo.sam`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.asam(rho=0.5), fo.sgd(0.1, momentum=0.9))
 
     Kwon et al., "ASAM: adaptive sharpness-aware minimization", 2021.
@@ -175,7 +175,7 @@ def gsam(
         adaptive: As in `fo.sam`.
         epsilon: As in `fo.sam`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.gsam(rho=0.1, alpha=0.2), fo.adamw(1e-3))
 
     Zhuang et al., "Surrogate gap minimization improves sharpness-aware training", 2022.

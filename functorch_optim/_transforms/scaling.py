@@ -16,7 +16,7 @@ class scale(Rule):
     Args:
         step_size: The factor, of either sign.
 
-    Example:
+    Examples:
         >>> halve = fo.scale(0.5)
     """
 
@@ -36,7 +36,7 @@ class scale_by_learning_rate(Rule):
     Args:
         lr: The learning rate.
 
-    Example:
+    Examples:
         >>> warm_up = fo.scale_by_learning_rate(fo.linear_schedule(0.0, 1e-3, 100))
     """
 

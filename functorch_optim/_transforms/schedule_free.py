@@ -35,7 +35,7 @@ class scale_by_schedule_free(Rule):
         weight_lr_power: How much less the warm-up counts in the mean.
         mask: The parameters to decay.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_schedule_free(2.5e-3, warmup_steps=100)
 
     Defazio et al., "The road less scheduled", 2024.

@@ -20,7 +20,7 @@ class scale_by_lion(Rule):
         u = sign(b1 * m + (1 - b1) * g)
         m = b2 * m + (1 - b2) * g
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.scale_by_lion(), fo.scale_by_learning_rate(1e-4))
 
     Chen et al., "Symbolic discovery of optimization algorithms", 2023.
@@ -55,7 +55,7 @@ class scale_by_rprop(Rule):
         etas: The factors by which a size shrinks and grows.
         step_sizes: The smallest and the largest size.
 
-    Example:
+    Examples:
         >>> tx = fo.scale_by_rprop(1e-2)
 
     Riedmiller and Braun, "A direct adaptive method for faster backpropagation learning", 1993.

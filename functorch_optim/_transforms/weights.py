@@ -23,7 +23,7 @@ class average_weights(Rule):
     Args:
         decay: The average's decay. Param groups show it as `average_decay`.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.adamw(1e-3), fo.average_weights(0.999))
     """
 
@@ -79,7 +79,7 @@ def lookahead(
 
     The parameters are the fast weights, and the state `slow_params` holds the slow ones.
 
-    Example:
+    Examples:
         >>> tx = fo.lookahead(fo.radam(1e-3), sync_period=6)
 
     Zhang et al., "Lookahead optimizer: k steps forward, 1 step back", 2019.
@@ -97,7 +97,7 @@ class compensate_rounding(Rule):
     Args:
         mask: The parameters to treat.
 
-    Example:
+    Examples:
         >>> tx = fo.chain(fo.sgd(1e-4), fo.compensate_rounding())
         >>> step, w = fo.make_step(tx), torch.ones(1, dtype=torch.bfloat16)
         >>> state = tx.init(w)

@@ -35,7 +35,7 @@ class Updater:
         create_graph: Passed to `backward`. By default, the optimizer's `second_order`.
         sam: `fo.sam(...)` or `fo.asam(...)`, for an optimizer that has no SAM of its own.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> updater = fo.Updater(model, optimizer, "norm", 1.0, sam=fo.sam(rho=0.05))

@@ -75,7 +75,7 @@ def from_config(
         epochs: The same in epochs.
         steps_per_epoch: For `epochs`, and for a schedule's keys that end in `_epochs`.
 
-    Example:
+    Examples:
         >>> from functorch_optim.config import from_config
         >>> recipe = {
         ...     "optimizer": {"name": "AdamW", "lr": "3e-4", "weight_decay": 0.1},

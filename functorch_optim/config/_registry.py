@@ -68,7 +68,7 @@ def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory
     The function's arguments become the section's keys, and its annotations their types. It gets
     `no_decay` as `mask`, and a schedule as `lr`.
 
-    Example:
+    Examples:
         >>> from functorch_optim import config
         >>> def clipped_sgd(lr: float, bound: float = 1.0):
         ...     return fo.chain(fo.clip(bound), fo.sgd(lr))
@@ -85,7 +85,7 @@ def register_schedule(name: str, factory: ScheduleFactory) -> ScheduleFactory:
     The function's arguments become the section's keys. Called `peak_value`, `init_value` or
     `value`, one gets the optimizer's `lr`; called `total_steps`, the length of the run.
 
-    Example:
+    Examples:
         >>> from functorch_optim import config
         >>> def harmonic(init_value: float):
         ...     return lambda count: init_value / (count + 1)

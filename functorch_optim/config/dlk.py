@@ -20,7 +20,7 @@ def build_optimizer(
 ) -> Optimizer:
     """The optimizer `kind`, with the special groups in their `order` and the default group last.
 
-    Example:
+    Examples:
         >>> from functorch_optim.config import dlk
         >>> bias = {"pattern": ["bias"], "config": {"weight_decay": 0}}
         >>> config = {"lr": 5e-5, "optimizer_special_groups": {"order": ["bias"], "bias": bias}}

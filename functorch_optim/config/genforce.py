@@ -30,7 +30,7 @@ def build_optimizer(
 ) -> Optimizer:
     """SGD or TensorFlow's Adam, with one param group a parameter and multipliers for biases.
 
-    Example:
+    Examples:
         >>> from functorch_optim.config import genforce
         >>> config = {"opt_type": "Adam", "base_lr": 1e-3, "betas": (0.0, 0.99)}
         >>> len(genforce.build_optimizer(config, torch.nn.Linear(2, 2)).param_groups)

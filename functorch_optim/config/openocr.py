@@ -29,7 +29,7 @@ def build_optimizer(
     `warmup_epoch` counts epochs in every schedule. OpenOCR itself counts it in steps in `StepLR`
     and `MultiStepLR`.
 
-    Example:
+    Examples:
         >>> from functorch_optim.config import openocr
         >>> optimizer, scheduler = openocr.build_optimizer(
         ...     {"name": "AdamW", "lr": 6.5e-4, "weight_decay": 0.05, "filter_bias_and_bn": True},

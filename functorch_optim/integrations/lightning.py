@@ -25,7 +25,7 @@ class SAMCallback(Callback):
     This callback calls `training_step` again for each, with the same random draws and with
     `self.log` switched off. It does nothing for a chain without SAM.
 
-    Example:
+    Examples:
         >>> from functorch_optim.integrations.lightning import SAMCallback
         >>> callbacks = [SAMCallback()]  # for lightning.Trainer(callbacks=callbacks)
     """

@@ -25,7 +25,7 @@ class SAMTrainer(Trainer):
     It takes the same arguments, and changes nothing for a chain without SAM. To add it to another
     trainer, write `class MyTrainer(SAMTrainer, Seq2SeqTrainer)`.
 
-    Example:
+    Examples:
         >>> from functorch_optim.integrations.transformers import SAMTrainer
         >>> tx = fo.chain(fo.sam(rho=0.05), fo.adamw(5e-5))
         >>> trainer = lambda model, args: SAMTrainer(

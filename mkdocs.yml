@@ -4,6 +4,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [style.css]
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}

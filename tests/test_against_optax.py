@@ -59,6 +59,11 @@ def _to_torch(tree):
     return {key: torch.tensor(np.asarray(value)) for key, value in tree.items()}
 
 
+def _jitted(tx):
+    """Outside jit, each of these wrappers' branches is compiled again at every step."""
+    return optax.GradientTransformation(tx.init, jax.jit(tx.update))
+
+
 def _optax_run(tx, params=PARAMS, steps=20, gradient=wavy):
     params = _to_jax(params)
     state = tx.init(params)
@@ -215,7 +220,7 @@ def test_zero_nans_matches_optax():
 def test_apply_if_finite_matches_optax():
     _check(
         fo.apply_if_finite(fo.adam(0.01)),
-        optax.apply_if_finite(optax.adam(0.01), 100),
+        _jitted(optax.apply_if_finite(optax.adam(0.01), 100)),
         gradient=_sometimes_nan,
     )
 
@@ -223,7 +228,7 @@ def test_apply_if_finite_matches_optax():
 @pytest.mark.parametrize("mean", [True, False])
 def test_multi_steps_matches_optax(mean):
     theirs = optax.MultiSteps(optax.sgd(0.01, 0.9), 3, mean, accumulator_dtype=jnp.float64)
-    _check(fo.multi_steps(fo.sgd(0.01, momentum=0.9), 3, use_grad_mean=mean), theirs)
+    _check(fo.multi_steps(fo.sgd(0.01, momentum=0.9), 3, use_grad_mean=mean), _jitted(theirs))
 
 
 def test_lookahead_matches_optax():

@@ -168,6 +168,8 @@ def test_openocr_warns_and_refuses():
         build(name="ConstantLR")
     with pytest.raises(ValueError, match=r"lr_scheduler\.milestones: is required"):
         build(name="MultiStepLR")
+    with pytest.raises(ValueError, match=r"lr_scheduler\.milestones: must be finite"):
+        build(name="MultiStepLR", milestones=[1, "nan"])
 
 
 GENFORCE = {"base_lr": "1e-2", "base_wd": 0.1, "bias_lr_multiplier": 2, "bias_wd_multiplier": 0.5}
@@ -282,3 +284,11 @@ def test_dlk_ignores_groups_outside_the_order_and_a_tied_weights_other_names():
         ("alias", 0),
         ("default", 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("order", "message"), [(3, r"groups\.order: input should be"), (["x"], "not defined")]
+)
+def test_dlk_names_a_bad_order(order, message):
+    with pytest.raises(ValueError, match=message):
+        dlk.build_optimizer("sgd", {"optimizer_special_groups": {"order": order}}, network())

@@ -44,7 +44,7 @@ def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatc
     monkeypatch.setattr(layout, "LARGE_SLICE", 1 << 17)
     params = random_params(AROUND_THE_THRESHOLD)
     params["big.weight"] = params["big.weight"].T
-    tx = fo.apply_if_finite(headline(fo.cosine_decay_schedule(0.01, 30)))
+    tx = headline(fo.cosine_decay_schedule(0.01, 30))
     expected = trained("pure", tx, params, 30, _sometimes_absent)
     for form in ("step", "compiled adapter"):
         close(trained(form, tx, params, 30, _sometimes_absent), expected)

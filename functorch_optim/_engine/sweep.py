@@ -183,6 +183,8 @@ class FusedSweep:
         count, dtype = len(plan.leaves.names), working_dtype(kind.dtype)
         if not columns:
             columns = [torch.zeros((), dtype=dtype, device=plan.device)]
+        if kind.device.type != "cpu":  # Inductor would copy each row that is not 16-byte aligned
+            columns += columns[:1] * (-len(columns) % 4)
         table = torch.stack([column.expand(count) for column in columns], 1)
         return self.kernel_for(Recipe(tuple(links), finish)), table.to(kind.device, dtype), keys
 

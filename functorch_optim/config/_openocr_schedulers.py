@@ -115,8 +115,8 @@ def build_scheduler(
         value = values.get(key, parameter.default)
         if value is parameter.empty:
             raise fail(f"{_WHERE}.{key}", "is required.")
-        if isinstance(value, float) and not 0 <= value < math.inf:
-            raise fail(f"{_WHERE}.{key}", f"must be a finite number from 0 on, but is {value}.")
+        if not all(0 <= x < math.inf for x in (value if isinstance(value, list) else [value])):
+            raise fail(f"{_WHERE}.{key}", f"must be finite and at least 0, but is {value}.")
     epoch = convert(int, step_each_epoch, "step_each_epoch")
     run = _Run(optimizer.defaults["lr"], epoch, convert(int, epochs, "epochs") * epoch)
     if min(*run, values.get("step_size", 1), values.get("n_warmup_steps", 1)) <= 0:

@@ -8,7 +8,7 @@ from torch import nn
 from .._adapter.optimizer import Optimizer
 from ._dialects import only, torch_arguments
 from ._native import from_config
-from ._reading import Section, fail, folded, inside, section
+from ._reading import Section, convert, fail, folded, inside, section
 
 __all__ = ["build_optimizer"]
 
@@ -42,7 +42,7 @@ def build_optimizer(
 
 def _special_groups(value: Any) -> dict[str, Section]:
     order = section(value, _GROUPS).get("order", [])
-    names = [order] if isinstance(order, str) else order
+    names = convert(list[str], [order] if isinstance(order, str) else order, f"{_GROUPS}.order")
     entries = {key: entry for key, entry in value.items() if folded(key) != "order"}
     entries, groups = only(entries, names, "dlk", _GROUPS), {}
     for name in names:

@@ -77,7 +77,7 @@ class Field(NamedTuple):
     @property
     def live(self) -> bool:
         """Whether the value enters a step as a tensor, so that it may change at any step."""
-        return self.kind == LIVE or any(part.live for part in self.parts)
+        return self.kind is LIVE or any(part.live for part in self.parts)
 
 
 def fields_of(cls: type) -> dict[str, Field]:
@@ -123,7 +123,7 @@ def checked(where: str, value: Any, field: Field) -> Any:
         if not isinstance(value, list | tuple) or len(value) != len(field.parts):
             raise ValueError(f"{where} must be {len(field.parts)} values, but is {value!r}.")
         return tuple([checked(f"{where}[{i}]", value[i], p) for i, p in enumerate(field.parts)])
-    if field.kind == LIVE:
+    if field.kind is LIVE:
         if not is_tree(value):
             return checked_hyper(where, value, field.bounds)
         for name, leaf in by_name(value, where).items():

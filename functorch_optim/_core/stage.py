@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .fields import LIVE, Field, checked_hyper, is_tree
+from .fields import LIVE, Field, Range, checked_hyper, is_tree
 from .formula import Formula, is_mask
 from .selectors import both, select
 from .trees import Leaves, spread
 
 COUNT = "count"
 METRICS = "metrics/"
+_FLAG = Field(LIVE, Range())
 
 
 class Setting(NamedTuple):
@@ -144,7 +145,7 @@ class Stage:
     def add_flags(self, name: str, flags: Sequence[bool]) -> None:
         """Give the hooks a scalar that is 1 for some leaves and 0 for the rest."""
         choice = [int(flag) for flag in flags]
-        self.columns[name] = Column([Setting(0.0), Setting(1.0)], choice, Field(LIVE))
+        self.columns[name] = Column([Setting(0.0), Setting(1.0)], choice, _FLAG)
         self.hidden += (name,)
 
     @property

@@ -53,7 +53,7 @@ class _Multiple:
 def _type_of(field: Field) -> Any:
     if field.parts:
         return tuple[*map(_type_of, field.parts)]  # type: ignore[misc]
-    kind: Any = float if field.kind == LIVE else field.kind
+    kind: Any = float if field.kind is LIVE else field.kind
     if isinstance(kind, tuple):  # one of some names, which the stage checks
         return GUESSED
     return kind | None if field.optional else kind

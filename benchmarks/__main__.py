@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=float, default=5, help="spent on each comparison")
+    parser.add_argument("--seconds", type=float, default=3, help="spent on each comparison")
     parser.add_argument("--quick", action="store_true", help="skip the peers that compile slowly")
     parser.add_argument("--plot", type=pathlib.Path, default="benchmarks/results/speed.png")
     options = parser.parse_args()

@@ -46,4 +46,4 @@ def mlp() -> Shapes:
     return _affine("0", 128, 64) | _affine("1", 128, 128) | _affine("2", 10, 128)
 
 
-WORKLOADS = {"resnet50": resnet50, "gpt2": gpt2, "small1000": small_tensors, "mlp6": mlp}
+WORKLOADS = {"mlp6": mlp, "small1000": small_tensors, "resnet50": resnet50, "gpt2": gpt2}

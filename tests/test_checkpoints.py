@@ -134,6 +134,18 @@ def test_a_checkpoint_of_torchs_continues_in_a_longer_scheduled_chain():
     close(train(twin, ours, 5, 5), train(model, theirs, 5, 5, scheduler))
 
 
+def test_without_its_chain_key_a_checkpoint_loads_into_a_longer_chain():
+    checkpoint, model, twin = _saved(_ours(fo.adamw(SCHEDULE))), network(), network()
+    for group in checkpoint["param_groups"]:
+        del group["chain"]
+    unbroken = fo.Optimizer(model, fo.adamw(SCHEDULE))
+    train(model, unbroken)
+    twin.load_state_dict(model.state_dict())
+    longer = fo.Optimizer(twin, fo.chain(fo.clip_by_global_norm(1e9), fo.adamw(SCHEDULE)))
+    longer.load_state_dict(checkpoint)
+    close(train(twin, longer, 3, 3), train(model, unbroken, 3, 3))
+
+
 def test_a_checkpoint_from_before_the_first_step_loads():
     model, twin = network(), network()
     optimizer = fo.Optimizer(model, headline(SCHEDULE))

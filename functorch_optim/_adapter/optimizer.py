@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 
 from .._core.chain import signature
 from .._core.checkpoint import FORMAT_VERSION
@@ -114,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
         yield
 
     def second_pass(
-        self, grad_scaler: torch.amp.GradScaler | None = None, **extras: Any
+        self, grad_scaler: GradScaler | None = None, **extras: Any
     ) -> contextlib.AbstractContextManager[bool]:
         """Perturb the weights and clear the gradients, for SAM in a loop without a closure.
 
@@ -200,7 +201,7 @@ def repeat_at_perturbed_weights(
     optimizer: Optimizer,
     model: nn.Module,
     batches: MicroBatches,
-    scaler: torch.amp.GradScaler | None,
+    scaler: GradScaler | None,
     clip: Callable[[], None],
 ) -> None:
     """SAM's second pass, for those who own the loop. `clip` acts on the first gradient."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 
 from .._engine.sharding import local, whole
 from .layout import params_of
@@ -83,7 +84,7 @@ class Passes:
         self,
         optimizer: torch.optim.Optimizer,
         extras: Mapping[str, Any],
-        scaler: torch.amp.GradScaler | None = None,
+        scaler: GradScaler | None = None,
         adjust: Callable[[], None] | None = None,
         module: nn.Module | None = None,
     ) -> Iterator[bool]:
@@ -136,7 +137,7 @@ class Passes:
         self._second = witness, weakref.ref(witness.grad)
 
 
-def _unscale(params: Sequence[Tensor], scaler: torch.amp.GradScaler) -> Tensor:
+def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:
     """Unscale the gradients, and return NaN if they overflowed, or else 0.
 
     `scaler.unscale_` may be called only once a step, and that call belongs to the second gradient.

@@ -7,6 +7,7 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 from .._core.plan import Plan
 from .._core.program import Outcome, run
@@ -181,9 +182,7 @@ class Engine:
     def _without_autocast(self) -> contextlib.AbstractContextManager[Any]:
         stack = contextlib.ExitStack()
         for device_type in self._device_types:
-            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
-                device_type
-            ):
+            if is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 
 from .._adapter.layout import params_of
 from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
@@ -50,7 +51,7 @@ class Updater:
         clip_fn: str | ClipFn | None = None,
         clip_value: float | None = None,
         clip_params_fn: Callable[[], Iterable[Tensor]] | None = None,
-        grad_scaler: torch.amp.GradScaler | None = None,
+        grad_scaler: GradScaler | None = None,
         create_graph: bool | None = None,
         sam: GradientTransformation | None = None,
     ) -> None:

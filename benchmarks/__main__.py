@@ -35,8 +35,10 @@ def cells(ratio: Ratio) -> tuple[str, ...]:
 def speed_table(options: argparse.Namespace) -> None:
     table("The step alone", "workload", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
     results: dict[str, dict[tuple[str, str], Ratio]] = {}
+    rows = [row for row in speed.ROWS if options.ours in row.ours]
+    rows = [row for row in rows if not (options.quick and row.slow_to_compile)]
     for workload in options.workloads:
-        for row, ratio in speed.measure(workload, options.device, options.seconds, options.quick):
+        for row, ratio in speed.measure(rows, workload, options.device, options.seconds):
             results.setdefault(workload, {})[row.ours, row.peer] = ratio
             line(workload, row.ours, row.peer, *cells(ratio))
     options.plot.parent.mkdir(parents=True, exist_ok=True)
@@ -100,6 +102,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seconds", type=float, default=3, help="spent on each comparison")
+    parser.add_argument("--ours", default="", help="only the rows in whose name for ours this is")
     parser.add_argument("--quick", action="store_true", help="skip the peers that compile slowly")
     parser.add_argument("--plot", type=pathlib.Path, default="benchmarks/results/speed.png")
     options = parser.parse_args()

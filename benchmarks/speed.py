@@ -88,8 +88,10 @@ def check(ours: str, workload: str, device: str) -> None:
         )
 
 
-def measure(workload: str, device: str, budget: float, quick: bool) -> Iterator[tuple[Row, Ratio]]:
-    rows = [r for r in ROWS if workload in r.workloads and not (quick and r.slow_to_compile)]
+def measure(
+    rows: list[Row], workload: str, device: str, budget: float
+) -> Iterator[tuple[Row, Ratio]]:
+    rows = [row for row in rows if workload in row.workloads]
     shapes = WORKLOADS[workload]()
     for ours in dict.fromkeys(row.ours for row in rows):
         check(ours, workload, device)

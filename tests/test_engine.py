@@ -198,9 +198,7 @@ def test_the_adapter_steps_on_a_device_whose_values_cannot_be_read(lr):
     [(fo.chain(fo.clip(1.0), fo.ema(0.9), fo.trace(0.9), fo.adamw()), 0), (headline(), 1)],
 )
 def test_extra_memory_stays_small(tx, copies, compiled):
-    problem = Problem(
-        {"big.weight": (2048, 2048), "other.weight": (2048, 2048), "a.bias": (64,)}, "cpu"
-    )
+    problem = Problem({"a.bias": (64,), **{f"{i}.weight": (2048, 2048) for i in range(6)}}, "cpu")
     assert copies < extra_memory(problem, tx, compiled) < copies + 0.2
 
 

@@ -14,7 +14,7 @@ from .sharding import Sharding, sharding_of
 PACK_BELOW = 1 << 15
 PACK_BELOW_ON_GPU = 1 << 17
 # Without compilation each operation makes a temporary, which should stay in the CPU's cache.
-EAGER_SLICE = 1 << 17
+EAGER_SLICE = 3 << 17
 # Elsewhere slices only bound the temporaries, and the rounding error of a float32 sum.
 LARGE_SLICE = 1 << 22
 # A tree this small is compiled into one graph, because calls would cost more than the work.

@@ -33,7 +33,9 @@ def _recording_inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Cal
     for node in graph.graph.nodes:
         if node.target is torch.lerp and len(node.args) == 3:
             with graph.graph.inserting_before(node):
-                node.replace_all_uses_with(_plain_lerp(*map(_traceable, node.args)).node)
+                plain = _plain_lerp(*map(_traceable, node.args)).node
+            # With the node's notes, or torch would not cache the graph on disk.
+            node.replace_all_uses_with(plain, propagate_meta=True)
             graph.graph.erase_node(node)
     graph.recompile()
     compiled = inductor(graph, examples)

@@ -1,4 +1,4 @@
-"""The names that docstring examples may use without importing them."""
+"""The option for slow tests, and the names that docstring examples use without importing them."""
 
 import dataclasses
 
@@ -7,6 +7,15 @@ import pytest
 import torch
 
 import functorch_optim as fo
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
 
 
 @pytest.fixture(autouse=True)

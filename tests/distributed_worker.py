@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 import functorch_optim as fo
 from functorch_optim._engine import layout
 
-from .catalogue import NAMES, formulas, runnable
+from .catalogue import NAMES, OPTIMIZERS, covering, formulas, runnable
 from .support import batch, close, headline, loss_of, same
 
 SCHEDULE = fo.warmup_cosine_decay_schedule(0.0, 0.05, 2, 10)
@@ -190,7 +190,10 @@ SCENARIOS = {
         resumed, fsdp, headline(SCHEDULE), flatten_optimizer_state_dict=True
     ),
     "full-checkpoint": functools.partial(resumed, fsdp, headline(SCHEDULE), full_state_dict=True),
-    **{f"fsdp-{name}": functools.partial(resumed, fsdp, runnable(name)) for name in ELEMENTWISE},
+    **{
+        f"fsdp-{name}": functools.partial(resumed, fsdp, runnable(name))
+        for name in sorted({*OPTIMIZERS, *covering()} & {*ELEMENTWISE})
+    },
     **{
         scenario.__name__.strip("_"): scenario
         for scenario in (

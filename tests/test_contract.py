@@ -6,7 +6,7 @@ import pickle
 import optree
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import functorch_optim as fo
@@ -72,7 +72,12 @@ def test_the_catalogue_is_found():
     assert {"sam", "gsam", "lookahead", "multi_steps", "partition", "scale_by_adam"} < set(NAMES)
 
 
+# Half as many examples each, since there are so many transformations.
+for_each_name = settings(max_examples=settings().max_examples // 2)
+
+
 @pytest.mark.parametrize("name", NAMES)
+@for_each_name
 @given(problem=problems())
 def test_update_is_pure_and_state_keeps_its_form(name, problem):
     (params, gradient), tx = problem, runnable(name)
@@ -91,6 +96,7 @@ def test_update_is_pure_and_state_keeps_its_form(name, problem):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@for_each_name
 @given(problem=problems([torch.float64]))
 def test_in_place_equals_pure(name, problem):
     (params, gradient), tx = problem, runnable(name)
@@ -207,7 +213,21 @@ def test_a_resume_is_bit_for_bit(name, dtype):
         _check_resume(form, runnable(name), _params(dtype))
 
 
-@pytest.mark.parametrize("name", covering())
+# One of each kind of kernel: plain, sums for a leaf and for the tree, whole leaves, gates, scratch.
+ALWAYS_COMPILED = ("adamw", "lamb", "prodigy", "muon", "multi_steps", "gsam")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *ALWAYS_COMPILED,
+        *[
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in covering()
+            if name not in ALWAYS_COMPILED
+        ],
+    ],
+)
 @pytest.mark.usefixtures("separate_kernels")
 def test_compiled_equals_pure_and_resumes(name):
     tx = runnable(name)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import transformers
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
@@ -22,6 +23,7 @@ def accuracies(output):
     return [float(found) for found in re.findall(r"held-out accuracy ([\d.]+)%", output)]
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_97_percent_in_both_loops():
     output = run("demo.py")
     functional, classic = accuracies(output)
@@ -37,6 +39,7 @@ def test_train_from_recipe():
     assert accuracies(run("train_from_recipe.py", "recipe.yaml"))[-1] > 95
 
 
+@pytest.mark.slow
 def test_torchrun_trains_and_resumes(tmp_path):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [

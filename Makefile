@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
 
-.PHONY: demo test lint bench notebooks docs dist
+.PHONY: demo test test-full lint bench notebooks docs dist
 
 demo: $(VENV)/base.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.installed
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-full: $(VENV)/dev.installed
+	$(BIN)/pytest -n 2 --slow $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -13,9 +13,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("needs --slow")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "compiled" in item.name:  # the C++ compiler takes seconds for each kernel
+            item.add_marker(pytest.mark.slow)
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)

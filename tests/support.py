@@ -90,15 +90,17 @@ class Run:
             return through_a_file(self.optimizer.state_dict())
         return through_a_file(fo.state_dict(self.tx, self.state))
 
+    def load(self, checkpoint, t):
+        if "adapter" in self.form:
+            self.optimizer.load_state_dict(checkpoint)
+        else:
+            self.state = fo.load_state_dict(self.tx, checkpoint, self.params)
+        self.t = t
+        return self
+
     def resumed(self):
         """Fresh objects, loaded from a file."""
-        fresh = Run(self.form, copy.deepcopy(self.tx), self.params)
-        fresh.t = self.t
-        if "adapter" in self.form:
-            fresh.optimizer.load_state_dict(self.checkpoint())
-        else:
-            fresh.state = fo.load_state_dict(fresh.tx, self.checkpoint(), fresh.params)
-        return fresh
+        return Run(self.form, copy.deepcopy(self.tx), self.params).load(self.checkpoint(), self.t)
 
     def metrics(self):
         return self.optimizer.metrics() if "adapter" in self.form else fo.metrics(self.state)

@@ -213,21 +213,7 @@ def test_a_resume_is_bit_for_bit(name, dtype):
         _check_resume(form, runnable(name), _params(dtype))
 
 
-# One of each kind of kernel: plain, sums for a leaf and for the tree, whole leaves, gates, scratch.
-ALWAYS_COMPILED = ("adamw", "lamb", "prodigy", "muon", "multi_steps", "gsam")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *ALWAYS_COMPILED,
-        *[
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in covering()
-            if name not in ALWAYS_COMPILED
-        ],
-    ],
-)
+@pytest.mark.parametrize("name", covering())
 @pytest.mark.usefixtures("separate_kernels")
 def test_compiled_equals_pure_and_resumes(name):
     tx = runnable(name)
@@ -257,6 +243,7 @@ def test_vmap_runs_an_ensemble(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_pure_update_traces_into_one_graph(name):
     tx, params = runnable(name), random_params({"0.weight": (3, 2), "0.bias": (3,)})
     torch.compiler.reset()

@@ -10,7 +10,7 @@ import pytest
 from .catalogue import OPTIMIZERS
 from .distributed_worker import ELEMENTWISE, SCENARIOS
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,7 @@ def test_every_public_function_and_class_has_its_own_docstring():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_is_stored_with_its_plots_and_runs_shortened(path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

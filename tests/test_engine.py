@@ -74,6 +74,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("one_graph", [False, True])
+@pytest.mark.slow
 def test_a_changing_rate_or_beta_compiles_nothing_new(monkeypatch, graphs, one_graph):
     monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 6 * one_graph)
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw())
@@ -88,7 +89,7 @@ def test_a_changing_rate_or_beta_compiles_nothing_new(monkeypatch, graphs, one_g
 
 
 @pytest.mark.usefixtures("separate_kernels")
-def test_more_leaves_compile_nothing_more(graphs):
+def test_more_leaves_need_no_more_compiled_kernels(graphs):
     def shapes(count):
         return {
             f"{kind}{i}": (size + 4 * i,)
@@ -104,6 +105,7 @@ def test_more_leaves_compile_nothing_more(graphs):
 
 
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_ten_chains_hit_no_limit_and_change_no_setting(graphs):
     configs = torch._dynamo.config, torch._inductor.config
     before, params = [config.get_config_copy() for config in configs], random_params({"w": (3,)})
@@ -128,6 +130,7 @@ assert (w < 1).all()
 """
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_error_names_the_way_out(tmp_path):
     env = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert "compile=False" in subprocess.check_output(
@@ -197,11 +200,13 @@ def test_the_adapter_steps_on_a_device_whose_values_cannot_be_read(lr):
     ("tx", "copies"),
     [(fo.chain(fo.clip(1.0), fo.ema(0.9), fo.trace(0.9), fo.adamw()), 0), (headline(), 1)],
 )
+@pytest.mark.slow
 def test_extra_memory_stays_small(tx, copies, compiled):
     problem = Problem({"a.bias": (64,), **{f"{i}.weight": (2048, 2048) for i in range(6)}}, "cpu")
     assert copies < extra_memory(problem, tx, compiled) < copies + 0.2
 
 
+@pytest.mark.slow
 def test_a_norm_over_many_values_is_accurate():
     tx, params = fo.clip_by_global_norm(1.0), torch.zeros(20_000_000)
     grads = torch.full_like(params, 0.1)

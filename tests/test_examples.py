@@ -31,10 +31,12 @@ def test_the_demo_reaches_97_percent_in_both_loops():
     assert re.search(r"optimizer step: [\d.]+ ms; torch's", output)
 
 
+@pytest.mark.slow
 def test_mixed_precision():
     assert accuracies(run("mixed_precision.py"))[-1] > 93
 
 
+@pytest.mark.slow
 def test_train_from_recipe():
     assert accuracies(run("train_from_recipe.py", "recipe.yaml"))[-1] > 95
 
@@ -54,6 +56,7 @@ def test_torchrun_trains_and_resumes(tmp_path):
     assert second > first > 80
 
 
+@pytest.mark.slow
 def test_finetune_lowers_the_held_out_loss_with_its_decay_applied(tmp_path):
     tokenizer = transformers.ByT5Tokenizer()
     config = transformers.GPT2Config(

@@ -46,6 +46,7 @@ def test_it_matches_a_plain_sam_loop(form):
     close(run.params, _reference())
 
 
+@pytest.mark.slow
 def test_a_whole_training_step_compiles_into_one_graph():
     model, tx = _model(), headline()
 

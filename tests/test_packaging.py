@@ -66,6 +66,7 @@ for module in ["config", "integrations.lightning", "integrations.transformers"]:
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_quickstart_runs_and_a_missing_extra_is_named(source, tmp_path, origin):
     python = _bare_environment(tmp_path / "environment")
     target = next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+{source.as_uri()}"
@@ -79,6 +80,7 @@ def test_the_quickstart_runs_and_a_missing_extra_is_named(source, tmp_path, orig
     assert lines[-1].startswith(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_archives_are_complete(source):
     wanted = {
         str(path.relative_to(ROOT)) for path in [*PACKAGE.rglob("*.py"), PACKAGE / "py.typed"]
@@ -97,6 +99,7 @@ def test_the_archives_are_complete(source):
         assert wanted <= {name.partition("/")[2] for name in sdist.getnames()}
 
 
+@pytest.mark.slow
 def test_a_users_script_passes_strict_mypy():
     script = ROOT / "tests" / "typed_user.py"
     subprocess.check_call([sys.executable, "-m", "mypy", "--strict", script], cwd=ROOT)

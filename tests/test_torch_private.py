@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp._common_utils import FSDP_FLATTENED, FSDP_WRAPPED_MODULE
@@ -37,6 +38,7 @@ def test_inside_func_transform():
     assert seen == [False, True, True]
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_marked_size_once():
     graphs, first = [], torch.ones(5)
     double = torch.compile(

@@ -1,0 +1,168 @@
+"""What each release is recorded on. Add cases freely, but never change or rename one.
+
+Recorded pickles name this module, so it must not move either.
+"""
+
+import collections
+import dataclasses
+
+import optree
+import torch
+from torch import nn
+
+import functorch_optim as fo
+
+SHAPES = {"0.weight": (3, 2), "0.bias": (3,), "1.weight": (2, 3), "embed": ()}
+MATRICES = {"0.weight": (3, 2), "1.weight": (2, 3)}
+WARM_UP = fo.warmup_cosine_decay_schedule(0.0, 0.05, 3, 12)
+WEIGHTS, BIASES = fo.min_ndim(2), fo.glob("*bias")
+Layer = collections.namedtuple("Layer", "weight bias")
+
+
+@dataclasses.dataclass(frozen=True)
+class users_rule(fo.Rule):
+    """Uses every hook and attribute that the first release documents."""
+
+    memory: fo.Hyper = 0.9
+    signed: bool = False
+    mask: fo.Mask | None = None
+
+    role = "optimizer"
+    leaf_scalars = {"calls": 0}
+    tree_scalars = {"norm": 0.0}
+    metrics = ("norm",)
+    sums = ("squares",)
+    leaf_options = ("signed",)
+
+    def init_leaf(self, param):
+        return {"m": torch.zeros_like(param)}
+
+    def prepare(self, s):
+        return {"share": 1 - s.memory}
+
+    def measure(self, grad, state, param, s):
+        return ((grad * s.share).square(),)
+
+    def scalars(self, s):
+        return {"calls": s.calls + 1, "norm": fo.safe_sqrt(s.squares)}
+
+    def update_leaf(self, grad, state, param, s):
+        m = torch.lerp(state["m"], grad, s.share)
+        return (m.sign() if self.signed else m / s.norm) / s.calls, {"m": m}
+
+    def eval_leaf(self, state, param, s):
+        return param - state["m"]
+
+
+def remember(params):
+    return {"last": optree.tree_map(torch.zeros_like, params), "calls": 0}
+
+
+def blend(updates, state, params):
+    calls = state["calls"] + 1
+    blended = optree.tree_map(lambda u, last: u + last / calls, updates, state["last"])
+    return blended, {"last": updates, "calls": calls}
+
+
+PLAIN = fo.GradientTransformation(remember, blend)
+DECAYED = (
+    "sgd adam adamw adamax nadam radam rmsprop adagrad adadelta asgd adafactor muon lion lamb "
+    "lars adabelief adan ademamix novograd prodigy schedule_free_adamw"
+)
+SCHEDULES = {
+    "constant": fo.constant_schedule(0.1),
+    "linear": fo.linear_schedule(0.1, 0.01, 5, 1),
+    "polynomial": fo.polynomial_schedule(0.1, 0.01, 2.0, 7),
+    "cosine": fo.cosine_decay_schedule(0.1, 7, 0.1),
+    "exponential": fo.exponential_decay(0.1, 2, 0.5, staircase=True),
+    "piecewise": fo.piecewise_constant_schedule(0.1, {2: 0.5, 6: 0.1}),
+    "cosine_onecycle": fo.cosine_onecycle_schedule(10, 0.1),
+    "linear_onecycle": fo.linear_onecycle_schedule(10, 0.1),
+    "joined": fo.join_schedules([fo.constant_schedule(0.1), WARM_UP], [2]),
+    "sgdr": fo.sgdr_schedule(
+        [{"init_value": 0, "peak_value": 0.1, "warmup_steps": 1, "decay_steps": 4}] * 2
+    ),
+    "stable": fo.warmup_stable_decay_schedule(0.0, 0.1, 2, 8, 3),
+    "inverse_sqrt": fo.inverse_sqrt_schedule(0.0, 0.1, 2),
+}
+STAGES = {
+    "clip": fo.clip(0.3),
+    "clip_by_global_norm": fo.clip_by_global_norm(0.5),
+    "clip_by_block_rms": fo.clip_by_block_rms(0.3),
+    "adaptive_grad_clip": fo.adaptive_grad_clip(0.2, mask=WEIGHTS),
+    "centralize": fo.centralize(),
+    "zero_nans": fo.zero_nans(),
+    "add_noise": fo.add_noise(0.01, 0.55, 3),
+    "ema": fo.ema(0.7),
+    "scale": fo.scale(0.5),
+    "trust_ratio": fo.scale_by_trust_ratio(0.1, eps=0.01),
+    "sam": fo.sam(0.3),
+    "adaptive sam": fo.sam(0.3, adaptive=True, mask=WEIGHTS, every=3),
+    "asam": fo.asam(),
+    "gsam": fo.gsam(0.3, alpha=0.4),
+    "freeze": fo.freeze(BIASES | fo.regex("^1")),
+    "masked": fo.masked(fo.scale_by_adam(), WEIGHTS & ~fo.glob("1.*")),
+    "named": fo.named("slow", fo.trace(0.99)),
+    "users_rule": users_rule(mask=WEIGHTS),
+    "plain": PLAIN,
+    "masked plain": fo.masked(PLAIN, WEIGHTS),
+}
+_MOMENTUM = fo.sgd(WARM_UP, momentum=0.9)
+_MODEL = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2, bias=False))
+
+CHAINS = {
+    **{name: getattr(fo, name)(0.05) for name in [*DECAYED.split(), "rprop", "yogi"]},
+    **{
+        f"{name}, scheduled and decayed": getattr(fo, name)(
+            WARM_UP, weight_decay=0.1, mask=fo.glob("0.weight")
+        )
+        for name in DECAYED.split()
+    },
+    **{f"schedule {name}": fo.sgd(schedule) for name, schedule in SCHEDULES.items()},
+    **{f"stage {name}": fo.chain(stage, _MOMENTUM) for name, stage in STAGES.items()},
+    "amsgrad": fo.adam(0.05, amsgrad=True, raw_eps=True, maximize=True),
+    "nesterov": fo.sgd(0.05, momentum=0.9, nesterov=True),
+    "dampening": fo.sgd(0.05, momentum=0.9, dampening=0.5),
+    "centered": fo.rmsprop(0.05, momentum=0.5, centered=True),
+    "safeguard": fo.prodigy(safeguard_warmup=True, estim_lr0=1e-2),
+    "schedule-free warm-up": fo.schedule_free_adamw(0.05, warmup_steps=6),
+    "decay before adan": fo.chain(fo.add_decayed_weights(0.1), fo.adan(0.05)),
+    "tensor and tree rates": fo.sgd(
+        {"0": torch.tensor(0.125), "1": WARM_UP, "embed": 0.2},
+        weight_decay=0.1,
+        mask=fo.instance_of(_MODEL, nn.Linear),
+    ),
+    "multi_steps": fo.multi_steps(fo.adam(WARM_UP), 3),
+    "apply_if_finite": fo.apply_if_finite(fo.chain(fo.sam(), fo.adam(WARM_UP))),
+    "lookahead": fo.lookahead(_MOMENTUM, 3),
+    "average_weights": fo.chain(_MOMENTUM, fo.average_weights(0.8)),
+    "compensate_rounding": fo.chain(_MOMENTUM, fo.compensate_rounding()),
+    "partition": fo.partition(
+        {"muon": (WEIGHTS, fo.muon(0.02)), "rest": (None, fo.named("b", fo.prodigy()))}
+    ),
+    "with_groups": fo.with_groups(
+        fo.adamw(WARM_UP), {"bias": fo.Group(BIASES, lr=fo.times(2), betas=(0.5, 0.9))}
+    ),
+    "with_layer_decay": fo.with_layer_decay(
+        fo.adamw(WARM_UP), 0.5, embeddings=fo.glob("embed"), blocks=r"^(\d+)\."
+    ),
+}
+
+# On a list of namedtuples, whose leaves the first release named by position.
+NAMEDTUPLE_CHAIN = fo.chain(
+    fo.add_noise(0.01, 0.55),
+    fo.masked(PLAIN, fo.glob("*.0")),
+    fo.adamw(0.05, weight_decay=0.5, mask=~fo.glob("*.1")),
+)
+
+
+def shapes_for(name):
+    return MATRICES if name.startswith("muon") else SHAPES
+
+
+def namedtuple_steps(params, state, steps):
+    for _ in range(steps):
+        grads = optree.tree_map(torch.sin, params)
+        updates, state = NAMEDTUPLE_CHAIN.update(grads, state, params)
+        params = fo.apply_updates(params, updates)
+    return params, state

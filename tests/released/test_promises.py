@@ -1,0 +1,120 @@
+"""The two promises, against what each release recorded: programs keep working, and saves open."""
+
+import functools
+import json
+import lzma
+import pickle
+import pkgutil
+
+import optree
+import pytest
+
+import functorch_optim as fo
+
+from ..support import Run, cloned, close, same
+from .cases import CHAINS, NAMEDTUPLE_CHAIN, Layer, namedtuple_steps
+from .record import DATA, STEPS, parameters
+
+RELEASES = sorted(path.name.partition(".")[0] for path in DATA.glob("*.signatures.json"))
+# The only results that may differ from a release. docs/upgrading.md names each of them.
+CORRECTED_CHAINS = {}
+CORRECTED_DEFAULTS = {}
+
+
+@functools.cache
+def record(release):
+    with lzma.open(DATA / f"{release}.runs.pickle.xz") as file:
+        return pickle.load(file)
+
+
+RUNS = [(release, name) for release in RELEASES for name in record(release)["chains"]]
+each_run = pytest.mark.parametrize(("release", "name"), RUNS)
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def _check_end(release, name, params):
+    end = record(release)["chains"][name]["end"]
+    if name in CORRECTED_CHAINS.get(release, ()):
+        assert all(w.isfinite().all() for w in params.values())
+        with pytest.raises(AssertionError):
+            close(params, end)
+    else:
+        close(params, end)
+
+
+def test_the_first_release_is_recorded():
+    assert len(record("ec0e725")["chains"]) == 92
+
+
+@each_release
+def test_every_released_call_still_binds_in_the_same_way(release):
+    corrected = CORRECTED_DEFAULTS.get(release, ())
+    for name, then in json.loads((DATA / f"{release}.signatures.json").read_text()).items():
+        now = parameters(pkgutil.resolve_name(name))
+        if then is None:
+            continue
+        positional = [[p[:2] for p in side if "POSITIONAL" in p[1]] for side in (then, now)]
+        assert positional[0] == positional[1][: len(positional[0])], name
+        defaults = {key: default for key, _, default in now}
+        for key, _, default in then:
+            found = defaults.pop(key)
+            assert default in (None, found) or (name, key) in corrected, (name, key)
+        added = [p for p in now if p[0] in defaults and not p[1].startswith("VAR_")]
+        assert all(default is not None for _, _, default in added), name
+
+
+@each_run
+def test_a_run_gives_the_released_weights(release, name):
+    saved, tx = record(release)["chains"][name], CHAINS[name]
+    for form in ("adapter", "step", "pure"):
+        run = Run(form, tx, saved["start"]).step(times=2 * STEPS)
+        _check_end(release, name, run.params)
+    if name not in CORRECTED_CHAINS.get(release, ()):
+        close(fo.eval_params(tx, run.state, run.params), saved["evaluated"])
+
+
+@each_run
+@pytest.mark.parametrize("form", ["pure", "adapter"])
+def test_a_checkpoint_opens_whole_and_continues(release, name, form):
+    saved = record(release)["chains"][name]
+    run = Run(form, CHAINS[name], saved["middle"]).load(saved[form], STEPS)
+    same(run.checkpoint()["state"], saved[form]["state"])
+    _check_end(release, name, run.step(times=STEPS).params)
+
+
+@each_run
+def test_a_pickled_chain_step_and_optimizer_continue(release, name):
+    saved = record(release)["chains"][name]
+    tx = pickle.loads(saved["pickled chain"])
+    step = Run("step", tx, saved["middle"]).load(saved["pure"], STEPS)
+    step.in_place = pickle.loads(saved["pickled step"])
+    adapter = Run("adapter", tx, saved["middle"])
+    adapter.named, adapter.optimizer = pickle.loads(saved["pickled optimizer"])
+    adapter.params, adapter.t = fo.detach(adapter.named), STEPS
+    same(adapter.checkpoint()["state"], saved["adapter"]["state"])
+    for run in (step, adapter):
+        _check_end(release, name, run.step(times=STEPS).params)
+
+
+@each_release
+def test_namedtuples_keep_their_positional_patterns_and_checkpoints(release):
+    saved = record(release)["namedtuples"]
+    start, middle = ([Layer(*saved[k][:2]), Layer(*saved[k][2:])] for k in ("start", "middle"))
+    loaded = fo.load_state_dict(NAMEDTUPLE_CHAIN, saved["checkpoint"], middle)
+    for arguments in [(start, NAMEDTUPLE_CHAIN.init(start), 2 * STEPS), (middle, loaded, STEPS)]:
+        close(optree.tree_leaves(namedtuple_steps(*arguments)[0]), saved["end"])
+
+
+@each_release
+def test_a_pickled_updater_continues(release):
+    saved = record(release)["updater"]
+    updater = pickle.loads(saved["pickle"])
+    model = updater.model
+    updater.apply(lambda: model.weight.sin().sum() + model.bias.sin().sum())
+    close(cloned(list(model.parameters())), saved["end"])
+
+
+@each_release
+def test_a_pickled_function_or_class_is_found(release):
+    for name, saved in record(release)["pickled names"].items():
+        assert pickle.loads(saved) is pkgutil.resolve_name(name)

@@ -1,35 +1,15 @@
 """JAX-style optimizers for PyTorch: pure, composable, compiled, and drop-in."""
 
+from . import pinned as _pinned
 from ._adapter.optimizer import Optimizer
-from ._core.chain import chain, named
-from ._core.checkpoint import load_state_dict, state_dict
-from ._core.evaluation import eval_params
-from ._core.fields import Hyper, Range, Schedule
-from ._core.formula import Scalars
-from ._core.numerics import safe_sqrt
-from ._core.selectors import Mask, Selector, glob, instance_of, min_ndim, regex
-from ._core.state import metrics
-from ._core.transformation import GradientTransformation, Rule
-from ._core.trees import apply_updates, detach, global_norm
+from ._compat import old_names as _old_names
 from ._engine.step import make_step
-from ._grouping.description import describe
-from ._grouping.groups import Group, times, with_groups
-from ._grouping.layer_decay import with_layer_decay
-from ._grouping.parts import freeze, masked, partition
-from ._optimizers.from_optax import (
-    adabelief,
-    adan,
-    ademamix,
-    lamb,
-    lars,
-    lion,
-    novograd,
-    prodigy,
-    schedule_free_adamw,
-    yogi,
-)
-from ._optimizers.torch_adams import adam, adamax, adamw, nadam, radam
-from ._optimizers.torch_others import adadelta, adafactor, adagrad, asgd, muon, rmsprop, rprop, sgd
+from ._plan.description import describe
+from ._rule.fields import Hyper, Range, Schedule, Traits
+from ._rule.numerics import safe_sqrt
+from ._rule.rule import Rule
+from ._rule.scalars import Scalars
+from ._rule.transformation import GradientTransformation
 from ._schedules.decays import (
     constant_schedule,
     cosine_decay_schedule,
@@ -49,32 +29,45 @@ from ._schedules.warmups import (
     warmup_cosine_decay_schedule,
     warmup_stable_decay_schedule,
 )
-from ._transforms.adafactor import scale_by_adafactor
-from ._transforms.adam import scale_by_adam
-from ._transforms.adam_successors import (
-    scale_by_adan,
-    scale_by_ademamix,
-    scale_by_belief,
-    scale_by_yogi,
-)
-from ._transforms.adam_variants import scale_by_adamax, scale_by_nadam, scale_by_radam
-from ._transforms.asgd import scale_by_asgd
+from ._step.checkpoint import load_state_dict, state_dict
+from ._step.evaluation import eval_params
+from ._step.state import metrics
+from ._step.updates import apply_updates, detach, global_norm
+from ._transforms.adabelief import adabelief, scale_by_belief
+from ._transforms.adadelta import adadelta, scale_by_adadelta
+from ._transforms.adafactor import adafactor, scale_by_adafactor
+from ._transforms.adagrad import adagrad, scale_by_rss
+from ._transforms.adam import adam, adamw, scale_by_adam
+from ._transforms.adamax import adamax, scale_by_adamax
+from ._transforms.adan import adan, scale_by_adan
+from ._transforms.ademamix import ademamix, scale_by_ademamix
+from ._transforms.asgd import asgd, scale_by_asgd
 from ._transforms.clipping import adaptive_grad_clip, clip, clip_by_block_rms, clip_by_global_norm
 from ._transforms.conditioning import centralize, zero_nans
 from ._transforms.decay import add_decayed_weights
-from ._transforms.gates import apply_if_finite, multi_steps
-from ._transforms.layerwise import scale_by_novograd, scale_by_trust_ratio
-from ._transforms.momentum import ema, trace
-from ._transforms.muon import scale_by_muon
+from ._transforms.lion import lion, scale_by_lion
+from ._transforms.momentum import ema, sgd, trace
+from ._transforms.muon import muon, scale_by_muon
+from ._transforms.nadam import nadam, scale_by_nadam
 from ._transforms.noise import add_noise
-from ._transforms.prodigy import scale_by_prodigy
-from ._transforms.rms import scale_by_adadelta, scale_by_rms, scale_by_rss
+from ._transforms.novograd import novograd, scale_by_novograd
+from ._transforms.prodigy import prodigy, scale_by_prodigy
+from ._transforms.radam import radam, scale_by_radam
+from ._transforms.rmsprop import rmsprop, scale_by_rms
+from ._transforms.rprop import rprop, scale_by_rprop
 from ._transforms.sam import asam, gsam, sam
 from ._transforms.scaling import scale, scale_by_learning_rate
-from ._transforms.schedule_free import scale_by_schedule_free
-from ._transforms.signs import scale_by_lion, scale_by_rprop
+from ._transforms.schedule_free import scale_by_schedule_free, schedule_free_adamw
+from ._transforms.trust_ratio import lamb, lars, scale_by_trust_ratio
 from ._transforms.weights import average_weights, compensate_rounding, lookahead
+from ._transforms.yogi import scale_by_yogi, yogi
+from ._trees.selectors import Mask, Selector, glob, instance_of, min_ndim, regex
 from ._updater.updater import Updater
+from ._wrappers.chain import chain, named
+from ._wrappers.gates import apply_if_finite, gated, multi_steps
+from ._wrappers.groups import Group, times, with_groups
+from ._wrappers.layer_decay import with_layer_decay
+from ._wrappers.partition import freeze, masked, partition
 
 __all__ = [
     "GradientTransformation",
@@ -87,6 +80,7 @@ __all__ = [
     "Scalars",
     "Schedule",
     "Selector",
+    "Traits",
     "Updater",
     "adabelief",
     "adadelta",
@@ -120,6 +114,7 @@ __all__ = [
     "eval_params",
     "exponential_decay",
     "freeze",
+    "gated",
     "glob",
     "global_norm",
     "gsam",
@@ -187,3 +182,7 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+_old_names.publish(globals())
+_old_names.publish(vars(_pinned))
+_old_names.keep_old_paths()

@@ -3,7 +3,16 @@
 import inspect
 
 import functorch_optim as fo
-from functorch_optim._core.chain import stages_without_leaves
+from functorch_optim._plan.builder import stages_without_leaves
+
+
+class two_steps_in_three(fo.Rule):
+    role = "gate"
+    tree_scalars = {"gate_calls": 0}
+
+    def scalars(self, s):
+        return {"gate_calls": s.gate_calls + 1, "open": s.gate_calls % 3 != 1}
+
 
 RATE = fo.linear_schedule(0.02, 0.01, 8)
 # A value for each argument that has no default. A new name fails here until it gets one.
@@ -21,6 +30,7 @@ _REQUIRED = {
     "eta": 0.01,
     "gamma": 0.55,
     "every_k": 2,
+    "gate": two_steps_in_three(),
     "selector": fo.glob("*bias", optional=True),
     "groups": {"matrices": fo.Group(fo.min_ndim(2), lr=fo.times(2), betas=(0.5, 0.9))},
     "parts": {"matrices": (fo.min_ndim(2), fo.adam(RATE)), "rest": (None, fo.sgd(RATE))},
@@ -41,7 +51,8 @@ def _builds_a_transformation(value):
 
 
 NAMES = [name for name in fo.__all__ if _builds_a_transformation(getattr(fo, name))]
-OPTIMIZERS = [name for name in NAMES if "._optimizers." in getattr(fo, name).__module__]
+_FUNCTIONS = [getattr(fo, name) for name in NAMES if inspect.isfunction(getattr(fo, name))]
+OPTIMIZERS = [f.__name__ for f in _FUNCTIONS if "lr" in inspect.signature(f).parameters]
 
 
 def build(name, **overrides):
@@ -54,14 +65,14 @@ def build(name, **overrides):
     return getattr(fo, name)(**{**arguments, **overrides})
 
 
-def formulas(tx):
-    return [stage.formula for stage in stages_without_leaves(tx) if not stage.dormant]
+def rules_of(tx):
+    return [stage.rule for stage in stages_without_leaves(tx) if not stage.disabled]
 
 
 def runnable(name, **overrides):
     """The transformation in a chain that descends, under a schedule, on leaves of any rank."""
     tx = build(name, **overrides)
-    roles = [formula.role for formula in formulas(tx)]
+    roles = [rule.role for rule in rules_of(tx)]
     if "rate" not in roles:
         rate = fo.scale_by_learning_rate(RATE)
         tx = fo.chain(rate, tx) if "weights" in roles else fo.chain(tx, rate)
@@ -75,7 +86,7 @@ def covering():
     """Names whose chains hold every rule between them. Compiling the rest would repeat kernels."""
     seen, chosen = set(), []
     for name in [*OPTIMIZERS, *NAMES]:
-        rules = {type(formula) for formula in formulas(runnable(name))}
+        rules = {type(rule) for rule in rules_of(runnable(name))}
         if not rules <= seen:
             seen |= rules
             chosen.append(name)

@@ -2,7 +2,9 @@ import hypothesis
 import pytest
 import torch
 
+from functorch_optim._compat import guards
 from functorch_optim._engine import layout
+from functorch_optim._engine.backends import compiled as backend
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -38,3 +40,12 @@ def float64():
 def separate_kernels(monkeypatch):
     """Compile a small tree as a large one is compiled, with kernels that all tests share."""
     monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 0)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A list that grows by one for each graph that is compiled, from empty caches."""
+    compiled, inductor = [], guards.inductor
+    monkeypatch.setattr(backend, "_kernels", {})
+    monkeypatch.setattr(guards, "inductor", lambda *args: compiled.append(1) or inductor(*args))
+    return compiled

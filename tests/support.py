@@ -12,6 +12,7 @@ from functorch_optim._engine.layout import PACK_BELOW
 
 EAGER_FORMS = ["pure", "step", "adapter"]
 FORMS = [*EAGER_FORMS, "compiled step", "compiled adapter"]
+IN_PLACE_FORMS = FORMS[1:]
 LARGE = (PACK_BELOW // 128 + 1, 128)  # just too large to be packed
 
 
@@ -49,6 +50,12 @@ def wavy(params, t):
         name: (torch.sin(2 * w.double() + t + len(name)) + 0.3 * w.double()).to(w.dtype)
         for name, w in params.items()
     }
+
+
+def sometimes_absent(params, t):
+    """`wavy`, with `None` for one leaf after another, and now and then for none."""
+    absent = t % (len(params) + 1)
+    return {k: None if i == absent else g for i, (k, g) in enumerate(wavy(params, t).items())}
 
 
 class Run:

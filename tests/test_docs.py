@@ -1,17 +1,23 @@
 """The README, the manual and the notebooks run, and the reference lists every public name."""
 
+import ast
+import dataclasses
+import doctest
 import inspect
 import pathlib
 import re
 
 import nbclient
 import nbformat
+import optree
 import pytest
+import torch
 import yaml
 
 import functorch_optim as fo
-from functorch_optim import config
+from functorch_optim import config, testing
 from functorch_optim.integrations import lightning, transformers
+from functorch_optim.testing import strategies
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +49,7 @@ def test_each_config_in_the_manual_builds(text):
 
 def _public_names():
     modules = [fo, config, config.dlk, config.genforce, config.openocr, lightning, transformers]
+    modules += [testing, strategies]
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
@@ -52,11 +59,49 @@ def test_the_reference_lists_every_public_name_once():
     assert sorted(re.findall(r"^::: (\S+)", text, re.M)) == sorted(_public_names())
 
 
-def test_every_public_function_and_class_has_its_own_docstring():
+def _documented():
+    """Public functions and classes, and the public methods that those define."""
+    found = {}
     for name, value in _public_names().items():
         if inspect.isfunction(value) or inspect.isclass(value):
-            assert value.__doc__, name
-            assert not value.__doc__.startswith(f"{value.__name__}("), name  # a dataclass's default
+            found[name] = value
+        # A rule's hooks are described once, in `Rule`, and a framework's by the framework.
+        if inspect.isclass(value) and "integrations" not in name and not _is_a_rule(value):
+            own = {key: f for key, f in vars(value).items() if inspect.isfunction(f)}
+            found |= {f"{name}.{key}": f for key, f in own.items() if not key.startswith("_")}
+    return found
+
+
+def _is_a_rule(cls):
+    return issubclass(cls, fo.Rule) and cls is not fo.Rule
+
+
+def test_every_public_function_says_what_each_argument_means():
+    for name, value in _documented().items():
+        assert value.__doc__, name
+        if value is transformers.SAMTrainer:  # its arguments are the Trainer's
+            continue
+        section = inspect.getdoc(value).partition("Args:\n")[2].partition("\n\n")[0]
+        described = set(re.findall(r"^    \**(\w+):", section, re.M))
+        assert described == set(inspect.signature(value).parameters) - {"self"}, name
+
+
+def test_every_class_says_what_it_is():
+    for path in (ROOT / "functorch_optim").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            assert not isinstance(node, ast.ClassDef) or ast.get_docstring(node), node.name
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, v in _documented().items() if ">>>" in (v.__doc__ or "")]
+)
+def test_a_docstrings_example_runs(name):
+    names = {"fo": fo, "torch": torch, "optree": optree, "dataclasses": dataclasses}
+    text = inspect.getdoc(_documented()[name])
+    example = doctest.DocTestParser().get_doctest(
+        text, names | {"__name__": __name__}, name, None, 0
+    )
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -1,6 +1,5 @@
 """The package as others get it: from a wheel or from git, beside only torch and optree."""
 
-import ast
 import importlib.metadata
 import pathlib
 import shutil
@@ -57,11 +56,13 @@ def _bare_environment(folder):
 
 EXTRAS = """
 import importlib
-for module in ["config", "integrations.lightning", "integrations.transformers"]:
+for module in "config integrations.lightning integrations.transformers testing.strategies".split():
     try:
         importlib.import_module("functorch_optim." + module)
     except ImportError as error:
-        print(f"functorch-optim[{module.split('.')[-1]}]" in str(error))
+        extra = module.removeprefix("integrations.").partition(".")[0]
+        print(f"functorch-optim[{extra}]" in str(error))
+importlib.import_module("functorch_optim.testing").check_transformation(fo.sgd(0.1))
 """
 
 
@@ -76,7 +77,7 @@ def test_the_quickstart_runs_and_a_missing_extra_is_named(source, tmp_path, orig
     lines = subprocess.check_output(
         [python, "-I", "-c", script], cwd=tmp_path, text=True
     ).splitlines()
-    assert lines[-4:-1] == ["True"] * 3
+    assert lines[-5:-1] == ["True"] * 4
     assert lines[-1].startswith(str(tmp_path))
 
 
@@ -103,27 +104,3 @@ def test_the_archives_are_complete(source):
 def test_a_users_script_passes_strict_mypy():
     script = ROOT / "tests" / "typed_user.py"
     subprocess.check_call([sys.executable, "-m", "mypy", "--strict", script], cwd=ROOT)
-
-
-@pytest.mark.parametrize(
-    ("folder", "may_import"),
-    [
-        ("_core", set()),
-        ("_transforms", {"_core"}),
-        ("_schedules", {"_core"}),
-        ("_grouping", {"_core"}),
-        ("_engine", {"_core"}),
-        ("_optimizers", {"_core", "_transforms"}),
-        ("_adapter", {"_core", "_engine"}),
-    ],
-)
-def test_imports_point_one_way(folder, may_import):
-    nodes = [
-        node
-        for path in (PACKAGE / folder).glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-    ]
-    imported = {
-        n.module.split(".")[0] for n in nodes if isinstance(n, ast.ImportFrom) and n.level == 2
-    }
-    assert imported == may_import

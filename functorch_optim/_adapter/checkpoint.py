@@ -10,39 +10,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.chain import signature
-from .._core.checkpoint import FORMAT_VERSION, check_origin, check_shape
-from .._core.names import unwrapped
-from .._core.numerics import initial_scalar
-from .._core.plan import Plan
-from .._core.stage import probe
-from .._core.trees import difference, listing
 from .._engine.sharding import distributed_like
+from .._plan.plan import Plan
+from .._rule.numerics import initial_dtype
+from .._rule.rule import options_only
+from .._rule.specs import StateSpec
+from .._step.checkpoint import FORMAT_VERSION, check_origin, check_shape, signature
+from .._trees.messages import difference, listing
+from .._trees.names import unwrapped
+from .draft import UNNAMED, ParamGroup
 from .evaluation import TRAIN_MODE, TRAIN_PARAMS
-from .layout import UNNAMED, ParamGroup
-from .live import LivePlan
 from .plain_state import PlainStates
-from .runner import Runner
+from .reader import GroupReader
+from .state import AdapterState
+from .torch_checkpoint import check_torch_groups, complete_torch_state, foreign
 
-# These two live in each group, because torch.distributed.checkpoint drops other top-level keys.
+# These two are in each group, because torch.distributed.checkpoint drops other top-level keys.
 VERSION, CHAIN = "format_version", "chain"
 Entry = dict[str, Any]
 
 
 class Loaded(NamedTuple):
+    """A checkpoint that has been seen to fit, as copies that the optimizer can take over."""
+
     groups: list[ParamGroup]
     state: dict[Tensor, Entry]
 
 
 def read_checkpoint(
-    checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], runner: Runner
+    checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], adapter: AdapterState
 ) -> Loaded:
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
             "An optimizer's checkpoint has the keys 'state' and 'param_groups', but this has "
             f"{listing(list(checkpoint))}."
         )
-    saved_groups, chain = checkpoint["param_groups"], signature(runner.tx)
+    saved_groups, chain = checkpoint["param_groups"], signature(adapter.tx)
     ours = any(CHAIN in group for group in saved_groups)
     check_origin(checkpoint.get(VERSION, FORMAT_VERSION), chain, chain)
     for saved in saved_groups if ours else ():
@@ -60,10 +63,10 @@ def read_checkpoint(
             }
             if entry:
                 state[param] = entry
-    live = runner.plan_for(merged, state)
+    reader = adapter.read(merged, state)
     if not ours:
-        _check_torch_groups(live, [saved for saved, _ in pairs])
-        _complete_torch_state(live, state)
+        check_torch_groups(reader, [saved for saved, _ in pairs])
+        complete_torch_state(reader, state)
     if (
         state
         and not merged[0].get(TRAIN_MODE, True)
@@ -73,7 +76,7 @@ def read_checkpoint(
             "The checkpoint was saved in eval mode, but lacks the training weights. With "
             "torch.distributed.checkpoint, call optimizer.train() before saving."
         )
-    return Loaded(merged, _checked_copies(live, state))
+    return Loaded(merged, _checked_copies(reader, state))
 
 
 def _names(groups: Sequence[Mapping[str, Any]]) -> list[list[str]] | None:
@@ -121,113 +124,67 @@ def _pair_groups(groups: Sequence[ParamGroup], saved: Sequence[Any]) -> list[tup
     return pairs
 
 
-def _foreign(problem: str) -> ValueError:
-    return ValueError(
-        f"The checkpoint is of another algorithm: {problem}. Build the matching chain."
-    )
-
-
-def _check_torch_groups(live: LivePlan, saved_groups: Sequence[Mapping[str, Any]]) -> None:
-    """torch's groups name no algorithm, but their keys give it away."""
-    plan = live.plan
-    for leaf, g in enumerate(live.layout.group_of):
-        saved, readers = saved_groups[g], live.layout.readers(leaf)
-        route = [plan.stages[index] for index in plan.route(leaf)]
-        for key in ("weight_decay", "momentum", "betas"):
-            if saved.get(key) and key not in readers:
-                raise _foreign(f"it sets {key}={saved[key]}, which no stage reads")
-        for stage in route:
-            live_keys = [stage.group_key(n) for n in stage.shown() if stage.columns[n].field.live]
-            lacking = [key for key in live_keys if key not in saved]
-            if stage.formula.role == "optimizer" and lacking:
-                raise _foreign(f"it lacks the {listing(lacking[:1])} of {stage.title}")
-        roles = [stage.formula.role for stage in route]
-        if "decay" in roles and "optimizer" in roles and "decoupled_weight_decay" in saved:
-            decoupled = roles.index("decay") > roles.index("optimizer")
-            if saved["decoupled_weight_decay"] != decoupled:
-                raise _foreign(f"its weight decay is {'coupled' if decoupled else 'decoupled'}")
-
-
-def _complete_torch_state(live: LivePlan, state: dict[Tensor, Entry]) -> None:
-    """Add the counts that torch does not keep."""
-    plan = live.plan
-    steps = [int(entry["step"]) for entry in state.values() if "step" in entry]
-    clocks = {stage.clock for stage in plan.stages} & plan.tree_scalars.keys()
-    if state and not steps and live.next_values({}):
-        raise ValueError(
-            "The checkpoint holds no step count, so the chain's schedule cannot continue. "
-            "Give the chain a plain rate, and keep torch's scheduler."
-        )
-    for leaf, param in enumerate(live.params):
-        entry = state.get(param, {})
-        known = set(plan.tree_scalars)
-        for stage in plan.stages:
-            tensors = [stage.prefix + name for name in plan.probe(stage, leaf)]
-            scalars = {stage.prefix + n: v for n, v in stage.formula.leaf_scalars.items()}
-            known.update(tensors, scalars)
-            if any(key in entry for key in tensors):
-                for key in [key for key, first in scalars.items() if isinstance(first, int)]:
-                    entry.setdefault(key, entry.get("step", 1))
-        unknown = [key for key in entry if key not in known]
-        if unknown:
-            raise _foreign(f"no stage keeps the state {listing(unknown)}")
-        for clock in clocks if entry else ():
-            entry.setdefault(clock, max(steps, default=0))
-
-
-def _checked_copies(live: LivePlan, state: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+def _checked_copies(reader: GroupReader, state: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
     """Copies on the parameters' devices, in the dtypes that the chain keeps."""
-    plan = live.plan
-    shared = {key: initial_scalar(value, plan.device) for key, value in plan.tree_scalars.items()}
-    plain = PlainStates(plan).firsts if plan.plain and state else {}
-    shared.update({key: first for (leaf, key), first in plain.items() if leaf is None})
-    own: dict[int | None, dict[str, Tensor]] = {}
-    for (leaf, key), first in plain.items():
-        own.setdefault(leaf, {})[key] = first
+    plan = reader.plan
+    plain: dict[int | None, dict[str, Tensor]] = {}
+    for (owner, key), first in (PlainStates(plan).firsts if plan.plain and state else {}).items():
+        plain.setdefault(owner, {})[key] = first
+    shared = {
+        key: StateSpec(torch.Size(), initial_dtype(first, plan.device))
+        for key, first in plan.tree_scalars.items()
+    }
     copies: dict[Tensor, Entry] = {}
     mirrored: dict[str, Tensor] = {}
-    for leaf, param in enumerate(live.params):
+    for leaf, param in enumerate(reader.params):
         if param not in state:
             continue
-        name, entry = plan.leaves.names[leaf], state[param]
-        _check_complete(plan, leaf, entry)
-        firsts = {**shared, **plan.first_leaf_state(leaf, param.detach()), **own.get(leaf, {})}
-        firsts[TRAIN_PARAMS] = param
+        _check_complete(plan, leaf, state[param])
+        specs = {
+            **shared,
+            **plan.leaf_specs(leaf),
+            TRAIN_PARAMS: StateSpec(param.shape, param.dtype),
+        }
+        scalars = {s.prefix + name for s in plan.route(leaf) for name in s.rule.leaf_scalars}
+        firsts = {**plain.get(None, {}), **plain.get(leaf, {})}
         copies[param] = {}
-        for key, value in entry.items():
+        for key, value in state[param].items():
+            what = f"The checkpoint's {key!r} for {plan.leaves.names[leaf]!r}"
             if key in mirrored:
                 value = mirrored[key]
-            elif key in firsts:
-                value = (
-                    torch.as_tensor(value, dtype=firsts[key].dtype)
-                    if isinstance(value, int | float)
-                    else value
-                )
-                check_shape(f"The checkpoint's {key!r} for {name!r}", value, firsts[key])
-                dtype = (
-                    value.dtype
-                    if (None, key) in plain or (leaf, key) in plain
-                    else firsts[key].dtype
-                )
-                value = distributed_like(
-                    value.detach().to(firsts[key].device, dtype, copy=True), firsts[key]
-                )
+            elif key in firsts:  # a plain function's number may have changed its type
+                first = firsts[key]
+                spec = StateSpec(first.shape, getattr(value, "dtype", first.dtype))
+                value = distributed_like(_copied(what, value, spec, first.device), first)
+            elif key in shared or key in scalars:
+                value = _copied(what, value, specs[key], plan.device)
+            elif key in specs:
+                value = distributed_like(_copied(what, value, specs[key], param.device), param)
             else:
-                value = copy.deepcopy(value)  # of a stage that is switched off for now
+                value = copy.deepcopy(value)  # of a stage that is disabled for now
             copies[param][key] = value
-            if key in shared:
+            if key in shared or key in plain.get(None, ()):
                 mirrored[key] = value
     return copies
 
 
+def _copied(what: str, value: Any, spec: StateSpec, device: torch.device) -> Tensor:
+    if isinstance(value, int | float):
+        value = torch.as_tensor(value, dtype=spec.dtype)
+    check_shape(what, value, spec.shape)
+    copied: Tensor = value.detach().to(device, spec.dtype, copy=True)
+    return copied
+
+
 def _check_complete(plan: Plan, leaf: int, entry: Entry) -> None:
-    """A stage that has not met the leaf yet has no state for it, but part of a state is damage."""
-    for stage in [plan.stages[index] for index in plan.route(leaf)]:
-        # What only a group's option adds may have been switched on after the last step.
-        always = probe(stage.formula, plan.leaves.tensors[leaf].ndim).keys() & plan.probe(
-            stage, leaf
-        )
-        keys = [stage.prefix + name for name in (*sorted(always), *stage.formula.leaf_scalars)]
+    """A stage that has not met the leaf yet has no state for it, but half a state is damage."""
+    for stage in plan.route(leaf):
+        tensors = list(plan.state_specs(stage, leaf))
+        if any(stage.prefix + key not in entry for key in tensors):
+            # What only a group's option adds may have been switched on after the last step.
+            always = plan.ask_for_specs(stage, options_only(stage.rule), leaf)
+            tensors = [key for key in tensors if key in always]
+        keys = [stage.prefix + name for name in (*sorted(tensors), *stage.rule.leaf_scalars)]
         missing = [key for key in keys if key not in entry]
         if 0 < len(missing) < len(keys):
-            raise _foreign(f"the state of {plan.leaves.names[leaf]!r} lacks {listing(missing)}")
+            raise foreign(f"the state of {plan.leaves.names[leaf]!r} lacks {listing(missing)}")

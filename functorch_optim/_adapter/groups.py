@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.fields import is_number
-from .._core.names import aliases_in
-from .._core.pure import value_at
-from .._core.stage import Setting, Stage, split_name
-from .._core.transformation import GradientTransformation
-from .layout import UNNAMED, GroupLayout, ParamGroup
+from .._plan.stage import Stage
+from .._plan.values import Value, split_name
+from .._rule.fields import is_number
+from .._rule.transformation import GradientTransformation
+from .._trees.names import aliases_in
+from .draft import UNNAMED, Draft, ParamGroup
 
 TWO_SCHEDULES = (
     "{key!r} has two schedules: the chain holds one, and {other}. Keep one owner: give the chain "
@@ -62,40 +62,38 @@ def with_names(
     return copy
 
 
-def _settings(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Setting]:
-    """A key's settings for a leaf, by their place in a tuple such as `betas`."""
-    columns = {name: stage.columns[name] for name in stage.shown() if stage.group_key(name) == key}
-    return {
-        split_name(n)[1]: c.settings[0] if leaf is None else c[leaf] for n, c in columns.items()
-    }
+def _values(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Value]:
+    """A key's values for a leaf, by their place in a tuple such as `betas`."""
+    own = {name: stage.values[name] for name in stage.listed() if stage.group_key(name) == key}
+    return {split_name(n)[1]: v.distinct[0] if leaf is None else v.of(leaf) for n, v in own.items()}
 
 
-def _shown(settings: dict[int | None, Setting]) -> Any:
-    values = []
-    for setting in settings.values():
-        value = setting.value
-        if setting.scheduled:
-            value = float(value_at(setting, torch.tensor(0, device="cpu"), torch.device("cpu")))
-        values.append(
-            value if is_number(setting.factor) and setting.factor == 1 else value * setting.factor
-        )
-    return values[0] if None in settings else tuple(values)
+def _shown(stage: Stage, key: str, leaf: int | None) -> Any:
+    """What a param group holds under `key` before the first step."""
+    shown, cpu = {}, torch.device("cpu")
+    options = [stage.group_key(name) for name, own in stage.values.items() if own.field.is_option]
+    for place, value in _values(stage, key, leaf).items():
+        first = value.given
+        if value.scheduled and key not in options:
+            first = float(value.unscaled(torch.tensor(0, device=cpu), cpu))
+        shown[place] = value.scaled(first, for_groups=True)
+    return shown[None] if None in shown else tuple(shown.values())
 
 
-def _identity(setting: Setting) -> Hashable:
-    return tuple([id(x) if callable(x) or isinstance(x, Tensor) else x for x in setting[:2]])
+def _identity(value: Value) -> Hashable:
+    return tuple([x if isinstance(x, int | float | str | tuple) else id(x) for x in value[:2]])
 
 
-def chain_defaults(layout: GroupLayout) -> dict[str, Any]:
+def chain_defaults(draft: Draft) -> dict[str, Any]:
     """The chain's values for the leaves that no named group takes."""
-    labels = layout.site.labels[: len(layout.group_of)]
+    labels = draft.builder.labels[: len(draft.group_of)]
     leaves = sorted(range(len(labels)), key=labels.__getitem__, reverse=True)
     defaults: dict[str, Any] = {}
-    for stage in sorted(layout.stages, key=lambda s: not (leaves and s.reach[leaves[0]])):
+    for stage in sorted(draft.stages, key=lambda s: not (leaves and s.reach[leaves[0]])):
         leaf = next((i for i in leaves if stage.reach[i]), None)
-        for key in dict.fromkeys(stage.group_key(name) for name in stage.shown()):
+        for key in stage.group_keys():
             if key not in defaults:
-                defaults[key] = _shown(_settings(stage, key, leaf))
+                defaults[key] = _shown(stage, key, leaf)
     return defaults
 
 
@@ -110,74 +108,76 @@ def resolve(
     given = list(existing)
     for group in added:
         given.append(with_names(group, aliases, given))
-    layout = GroupLayout(tx, given, module)
-    defaults = chain_defaults(layout)
+    draft = Draft(tx, given, module)
+    defaults = chain_defaults(draft)
     start = sum(len(group["params"]) for group in existing)
     resolved = []
     for group in given[len(existing) :]:
-        parts = _split(layout, group, start)
-        if len(given) == 1 and len(layout.site.declared) == 1:
-            parts = _with_empty_groups(parts, group, layout.site.declared[0])
-        resolved += [{**defaults, **part} for part in parts or [group]]
+        subgroups = _split(draft, group, start)
+        if len(given) == 1 and len(draft.builder.declared) == 1:
+            subgroups = _with_empty_groups(subgroups, group, draft.builder.declared[0])
+        resolved += [{**defaults, **subgroup} for subgroup in subgroups or [group]]
         start += len(group["params"])
     if not existing:
-        _warn_about_decay(layout, given)
+        _warn_about_decay(draft, given)
     return resolved, defaults
 
 
-def _split(layout: GroupLayout, group: ParamGroup, start: int) -> list[ParamGroup]:
+def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
     buckets: dict[Hashable, list[int]] = {}
     varied = [
-        (stage, stage.group_key(name), stage.columns[name])
-        for stage in layout.stages
-        for name in stage.shown()
+        (stage, stage.group_key(name), stage.values[name])
+        for stage in draft.stages
+        for name in stage.listed()
         if stage.group_key(name) not in group
     ]
     for leaf in range(start, start + len(group["params"])):
-        readers = layout.readers(leaf)
+        owners = draft.owners(leaf)
         values = frozenset(
-            [(key, _identity(c[leaf])) for s, key, c in varied if readers.get(key) is s]
+            [(key, _identity(c.of(leaf))) for s, key, c in varied if owners.get(key) is s]
         )
-        buckets.setdefault((layout.site.labels[leaf], values), []).append(leaf)
-    parts = []
-    for leaves in sorted(buckets.values(), key=lambda leaves: layout.site.labels[leaves[0]]):
-        part = dict(group)
+        buckets.setdefault((draft.builder.labels[leaf], values), []).append(leaf)
+    subgroups = []
+    for leaves in sorted(buckets.values(), key=lambda leaves: draft.builder.labels[leaves[0]]):
+        subgroup = dict(group)
         for key in ("params", "param_names"):
             if key in group:
-                part[key] = [group[key][leaf - start] for leaf in leaves]
-        for key, stage in layout.readers(leaves[0]).items():
+                subgroup[key] = [group[key][leaf - start] for leaf in leaves]
+        for key, stage in draft.owners(leaves[0]).items():
             if key in group:
-                part[key] = _own_value(key, group[key], [_settings(stage, key, i) for i in leaves])
+                subgroup[key] = _own_value(
+                    key, group[key], [_values(stage, key, i) for i in leaves]
+                )
             else:
-                part[key] = _shown(_settings(stage, key, leaves[0]))
-        label = layout.site.label(leaves[0])
+                subgroup[key] = _shown(stage, key, leaves[0])
+        label = draft.builder.label(leaves[0])
         if label and ("name" not in group or len(buckets) > 1):
-            part["name"] = f"{group['name']}/{label}" if "name" in group else label
-        parts.append(part)
-    return parts
+            subgroup["name"] = f"{group['name']}/{label}" if "name" in group else label
+        subgroups.append(subgroup)
+    return subgroups
 
 
-def _own_value(key: str, value: Any, settings: Sequence[dict[int | None, Setting]]) -> Any:
-    if any(setting.scheduled for by_place in settings for setting in by_place.values()):
+def _own_value(key: str, value: Any, chains: Sequence[dict[int | None, Value]]) -> Any:
+    if any(own.scheduled for by_place in chains for own in by_place.values()):
         raise ValueError(TWO_SCHEDULES.format(key=key, other="a param group sets its own"))
     return tuple(value) if isinstance(value, list) else value
 
 
 def _with_empty_groups(
-    parts: list[ParamGroup],
+    subgroups: list[ParamGroup],
     group: ParamGroup,
     declared: dict[str, dict[str, Any]],
 ) -> list[ParamGroup]:
-    """Keep a group that took no leaf, so that the layout does not depend on the model."""
-    if "name" in group or not all(part.get("name") in declared for part in parts):
-        return parts
+    """Keep a group that took no leaf, so that the list of groups does not depend on the model."""
+    if "name" in group or not all(subgroup.get("name") in declared for subgroup in subgroups):
+        return subgroups
     complete = []
     for name, values in declared.items():
         plain = {key: value for key, value in values.items() if _is_plain(value)}
         empty = {**plain, **group, "params": [], "name": name}
         if "param_names" in group:
             empty["param_names"] = []
-        complete += [part for part in parts if part["name"] == name] or [empty]
+        complete += [subgroup for subgroup in subgroups if subgroup["name"] == name] or [empty]
     return complete
 
 
@@ -187,11 +187,11 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _warn_about_decay(layout: GroupLayout, groups: Sequence[ParamGroup]) -> None:
+def _warn_about_decay(draft: Draft, groups: Sequence[ParamGroup]) -> None:
     key = "weight_decay"
     own = [group.get(key) for group in groups]
-    stages = [s for s in layout.stages if key in [s.group_key(name) for name in s.shown()]]
-    chain_decays = any(not setting.off for s in stages for setting in s.columns[key].settings)
+    stages = [s.values[n] for s in draft.stages for n in s.listed() if s.group_key(n) == key]
+    chain_decays = any(not value.is_zero for values in stages for value in values.distinct)
     if chain_decays and all(is_number(value) and value == 0 for value in own):
         message = (
             "Every param group sets weight_decay=0, which overrides the chain's decay. In the "

@@ -1,7 +1,6 @@
 """The adapter: any chain as a `torch.optim.Optimizer`."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
@@ -9,20 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from .._core.chain import signature
-from .._core.checkpoint import FORMAT_VERSION
-from .._core.evaluation import has_eval_weights
-from .._core.plan import Plan
-from .._core.transformation import GradientTransformation, check_transformation
-from .._engine.sharding import whole
+from .._compat.dummy_step import is_dummy_step
+from .._compat.zero import called_by_zero
+from .._plan.order import warn_if_climbing
+from .._plan.plan import Plan
+from .._rule.transformation import GradientTransformation, require_transformation
+from .._step.checkpoint import FORMAT_VERSION, signature
+from .._step.evaluation import has_eval_weights
 from .checkpoint import CHAIN, VERSION, Loaded, read_checkpoint
+from .draft import ParamGroup, params_of
 from .evaluation import TRAIN_MODE, in_eval_mode, set_mode
 from .groups import as_given, resolve
-from .layout import ParamGroup, params_of
-from .passes import NO_SECOND_GRADIENT, Passes
 from .replay import MicroBatches
-from .runner import Runner
+from .second_pass import NO_SECOND_GRADIENT, Passes
+from .state import AdapterState
 
+_ARGUMENTS = "tx, module, compile"  # in a pickle, which names no private class
 Loss = TypeVar("Loss")
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -58,39 +59,45 @@ class Optimizer(torch.optim.Optimizer):
         compile: bool = False,
         module: nn.Module | None = None,
     ) -> None:
-        check_transformation("Optimizer", tx)
+        require_transformation("Optimizer", tx)
         module = params if module is None and isinstance(params, nn.Module) else module
-        self._runner = Runner(tx, module, compile)
-        self._passes = Passes(self._runner)
+        self._adapter = AdapterState(tx, module, compile)
+        self._passes = Passes(self._adapter)
         # The base class adds groups one at a time, but patterns must see all of them at once.
         super().__init__([{"params": []}], {})
         self._add_groups(as_given(params))
-        _refuse_partial_view(self._runner.current(self).plan)
+        plan = self._adapter.current(self).plan
+        _refuse_partial_view(plan)
+        warn_if_climbing(list(map(plan.route, plan.distinct_leaves())), stacklevel=2)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, as several groups if the chain treats them differently."""
+        """Add parameters, as several groups if the chain treats them differently.
+
+        Args:
+            param_group: `params`, and the hyperparameters that differ from the chain's.
+        """
         if self.defaults:
             self._add_groups([param_group])
 
     def _add_groups(self, added: list[ParamGroup]) -> None:
-        runner, existing = self._runner, self.param_groups
-        groups, defaults = resolve(runner.tx, runner.module, existing, added)
+        adapter, existing = self._adapter, self.param_groups
+        groups, defaults = resolve(adapter.tx, adapter.module, existing, added)
         params = params_of([*existing, *groups])
         if len(set(params)) < len(params):
             raise ValueError("Some parameters appear in more than one param group.")
         if not all(param.is_leaf or param.retains_grad for param in params):
             raise ValueError("A non-leaf tensor cannot be optimized: detach it first.")
-        live = runner.plan_for([*existing, *groups], self.state)
-        stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: signature(runner.tx)}
-        if has_eval_weights(live.plan):
+        reader = adapter.read([*existing, *groups], self.state)
+        stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: signature(adapter.tx)}
+        if has_eval_weights(reader.plan):
             stamp[TRAIN_MODE] = not (existing and in_eval_mode(self))
         if existing:
-            runner.current(self).check_schedules(existing, runner.shared(self), runner.shown)
+            adapter.current(self).check_schedules(existing, adapter.shared(self), adapter.shown)
         else:
             self.defaults.update(defaults)
         existing += [{**group, **stamp} for group in groups]
-        runner.adopt(live)
-        live.show_schedules(existing, runner.shared(self), runner.shown)
+        adapter.adopt(reader)
+        reader.show_schedules(existing, adapter.shared(self), adapter.shown)
 
     @overload
     def step(self, closure: None = None, **extras: Any) -> None: ...
@@ -138,21 +145,25 @@ class Optimizer(torch.optim.Optimizer):
         return self._passes.second(self, extras, grad_scaler)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients."""
+        """Clear the gradients.
+
+        Args:
+            set_to_none: False fills them with zeros instead.
+        """
         self._passes.forget()
         super().zero_grad(set_to_none)
 
     def metrics(self) -> dict[str, Tensor]:
         """What `fo.metrics` gives. With several groups, each rate is `lr/<name or index>`."""
-        return self._runner.metrics(self)
+        return self._adapter.metrics(self)
 
     def eval(self) -> None:
         """Put the weights of `fo.eval_params` into the model, if the chain has such."""
-        set_mode(self, self._runner, train=False)
+        set_mode(self, self._adapter, train=False)
 
     def train(self) -> None:
         """Undo `eval`, bit for bit."""
-        set_mode(self, self._runner, train=True)
+        set_mode(self, self._adapter, train=True)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout with a format version. It loads with `weights_only=True`."""
@@ -166,21 +177,24 @@ class Optimizer(torch.optim.Optimizer):
 
         Parameters match by name where both sides have names. A checkpoint that does not fit
         raises `ValueError` and changes nothing.
+
+        Args:
+            state_dict: What an optimizer's `state_dict()` returned.
         """
-        runner, loaded = self._runner, list[Loaded]()
+        adapter, loaded = self._adapter, list[Loaded]()
 
         # The base class would cast all state to the parameter's dtype, so it sees none.
         def take_out(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            loaded.append(read_checkpoint(checkpoint, self.param_groups, runner))
+            loaded.append(read_checkpoint(checkpoint, self.param_groups, adapter))
             groups = [{**g, "params": range(len(g["params"]))} for g in loaded[0].groups]
             return {"state": {}, "param_groups": groups}
 
         def put_in(_: Any) -> None:
             self.state.update(loaded[0].state)
             self._passes.forget()
-            live = runner.plan_for(self.param_groups, self.state)
-            runner.adopt(live)
-            live.show_schedules(self.param_groups, runner.shared(self), runner.shown)
+            reader = adapter.read(self.param_groups, self.state)
+            adapter.adopt(reader)
+            reader.show_schedules(self.param_groups, adapter.shared(self), adapter.shown)
 
         with (
             self.register_load_state_dict_pre_hook(take_out),
@@ -189,12 +203,25 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runner": self._runner, "_passes": self._passes}
+        adapter = self._adapter
+        return {
+            **super().__getstate__(),
+            _ARGUMENTS: (adapter.tx, adapter.module, adapter.compiled),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)  # the base class's load_state_dict comes here too, with neither key
+        if _ARGUMENTS in state:
+            state["_adapter"] = AdapterState(*state.pop(_ARGUMENTS))
+            state["_passes"] = Passes(state["_adapter"])
+        elif "_runner" in state:  # a pickle of the first release
+            state["_adapter"] = state.pop("_runner")
+        super().__setstate__(state)
 
 
 def has_sam(optimizer: Optimizer) -> bool:
-    runner = optimizer._runner
-    return (runner.live or runner.current(optimizer)).plan.ascent is not None
+    adapter = optimizer._adapter
+    return (adapter.reader or adapter.current(optimizer)).plan.ascent is not None
 
 
 def repeat_at_perturbed_weights(
@@ -215,16 +242,16 @@ def repeat_at_perturbed_weights(
 def _step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]
 ) -> Any:
-    runner, passes = optimizer._runner, optimizer._passes
+    adapter, passes = optimizer._adapter, optimizer._passes
     if passes.running:
         raise ValueError("Call step() after the `with second_pass():` block, not inside it.")
     if in_eval_mode(optimizer):
         raise ValueError("The model holds evaluation weights. Call optimizer.train() first.")
-    plan = (runner.live or runner.current(optimizer)).plan
+    plan = (adapter.reader or adapter.current(optimizer)).plan
     plan.check_extras(extras)
     loss = None
-    if closure is None and not optimizer.state and _only_creates_state(optimizer):
-        runner.prepare(optimizer, check_schedules=False)
+    if closure is None and not optimizer.state and is_dummy_step(optimizer.param_groups):
+        adapter.prepare(optimizer, check_schedules=False)
         return None
     if closure is not None and plan.ascent is not None:
         loss = passes.run_closure(optimizer, closure, extras)
@@ -233,7 +260,7 @@ def _step(
             loss = closure()
     elif plan.ascent is not None and not passes.done and _second_gradient_due(optimizer):
         raise ValueError(NO_SECOND_GRADIENT)
-    runner.step(optimizer, extras)
+    adapter.step(optimizer, extras)
     passes.forget()
     passes.first_draws = None
     return loss
@@ -241,27 +268,13 @@ def _step(
 
 def _second_gradient_due(optimizer: Optimizer) -> bool:
     # Without state it is the first step, and a refusal must not create any.
-    return not optimizer.state or optimizer._runner.prepare(optimizer)[0].wants_second_gradient()
-
-
-def _only_creates_state(optimizer: Optimizer) -> bool:
-    """Whether this is torch.distributed.checkpoint's dummy step: no rate, and zero gradients."""
-    rates = [group["lr"] for group in optimizer.param_groups]
-    if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
-        return False
-    grads = [p.grad for p in params_of(optimizer.param_groups) if p.grad is not None]
-    dense = all(grad.layout == torch.strided for grad in grads)
-    return bool(grads) and dense and not any(whole(grad.abs().sum()) != 0 for grad in grads)
+    return not optimizer.state or optimizer._adapter.prepare(optimizer)[0].due()
 
 
 def _refuse_partial_view(plan: Plan) -> None:
-    """ZeroRedundancyOptimizer builds one optimizer a rank, and tells it nothing of the others."""
-    spanning = [s for s in plan.stages if s.formula.sums and not s.formula.sums_per_leaf]
-    frame = inspect.currentframe()
-    while spanning and frame is not None:
-        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
-            raise ValueError(
-                f"ZeroRedundancyOptimizer shows each rank only a part of the parameters, so the "
-                f"sum in {spanning[0].title} would not be global. Use DDP or FSDP2."
-            )
-        frame = frame.f_back
+    spanning = [s for s in plan.stages if s.rule.sums and not s.rule.sums_per_leaf]
+    if spanning and called_by_zero():
+        raise ValueError(
+            "ZeroRedundancyOptimizer shows each rank only some of the parameters, so the sum in "
+            f"{spanning[0].title} would not be global. Use DDP or FSDP2."
+        )

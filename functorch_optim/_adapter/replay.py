@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from .._core.torch_private import copy_all
+from .._compat.torch_private import copy_all
 from .._engine.sharding import local
 
 

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.torch_private import copy_all
+from .._compat.torch_private import copy_all
 
 
 class Backup:
-    """A piece counts as saved only once its copy is complete, so an interrupt is safe anywhere."""
+    """Copies of the pieces that the engine perturbs, from which it restores them bit for bit.
+
+    A piece counts as saved only once its copy is complete, so an interrupt is safe anywhere.
+    """
 
     def __init__(self) -> None:
         # Kept from step to step: fresh memory costs more than the copy.

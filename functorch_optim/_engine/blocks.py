@@ -8,23 +8,37 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._core.numerics import working_dtype
-from .._core.torch_private import copy_all
+from .._compat.torch_private import copy_all
+from .._rule.numerics import working_dtype
+from .._rule.ways import Verdict, Way
 from .copying import Gatherer, Mirror
 from .kernel import Rows
 from .sharding import Sharding
 
 ROW = 64
-Grads: TypeAlias = Sequence[Tensor | None] | Mapping[int, Tensor | None]
+GradsByLeaf: TypeAlias = Sequence[Tensor | None] | Mapping[int, Tensor | None]
+
+
+class Use(NamedTuple):
+    """A stage as the leaves of one kind pass through it."""
+
+    position: int
+    verdict: Verdict
+    # For each state or scratch tensor: the rule's key, the block's key, and the dtype.
+    state: tuple[tuple[str, str, torch.dtype], ...]
 
 
 class Kind(NamedTuple):
     """What the leaves of one block have in common."""
 
-    route: tuple[tuple[int, int], ...]  # each stage's index and variant
+    route: tuple[Use, ...]
     dtype: torch.dtype
     device: torch.device
     sharding: Sharding | None
+
+    @property
+    def ways(self) -> set[Way]:
+        return {use.verdict.way for use in self.route}
 
 
 class Piece(NamedTuple):
@@ -42,7 +56,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the values fill their memory without gaps or overlap, in any order of axes."""
+    """Whether the elements fill their memory without gaps or overlap, in any order of axes."""
     return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
@@ -68,7 +82,7 @@ def standalone(view: Tensor) -> Tensor:
 
 
 class Pack:
-    """Small leaves in rows of 64 values, each row owned by one leaf.
+    """Small leaves in rows of 64 elements, each row owned by one leaf.
 
     State lives in the pack for good. Gradients and parameters are copied in and out at each step.
     """
@@ -91,7 +105,7 @@ class Pack:
         self._grad, self._param = self._buffer(self._dtype), self._buffer(kind.dtype)
         self._grad_views, self._param_views = self.split(self._grad), self.split(self._param)
         self._gatherer, self._mirror = Gatherer(self._grad_views), Mirror([], [])
-        self._state: dict[str, Tensor] = {}
+        self.state: dict[str, Tensor] = {}
 
     def _buffer(self, dtype: torch.dtype) -> Tensor:
         return torch.zeros(self._starts[-1] // ROW, ROW, dtype=dtype, device=self.kind.device)
@@ -108,22 +122,19 @@ class Pack:
         """Move state into new memory, so that whoever holds the old keeps it as it is."""
         self._params = [params[i] for i in self.leaves]
         self._mirror = Mirror(self._params, self._param_views)
-        self._state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
-        homes = {key: [standalone(v) for v in self.split(self._state[key])] for key in state}
+        self.state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
+        homes = {key: [standalone(v) for v in self.split(self.state[key])] for key in state}
         for key, tensors in state.items():
             copy_all(homes[key], tensors)
         return homes
 
-    def load(self, grads: Grads, complete: bool) -> None:
+    def load(self, grads: GradsByLeaf, complete: bool) -> None:
         given: list[Any] = [grads[i] for i in self.leaves]
         if complete:
             self._gatherer.load(given)
         else:
             self._grad.zero_()
-            present = [grad is not None for grad in given]
-            copy_all(
-                *[list(itertools.compress(side, present)) for side in (self._grad_views, given)]
-            )
+            _copy_present(self._grad_views, given)
 
     def load_params(self) -> None:
         self._mirror.load()
@@ -131,15 +142,26 @@ class Pack:
     def store_params(self, stepped: Sequence[bool] | None) -> None:
         self._mirror.store(None if stepped is None else [stepped[i] for i in self.leaves])
 
-    def pieces(self, grads: Grads) -> Iterable[Piece]:
-        return [Piece(self._grad, self._param, self._state)] if self._starts[-1] else []
+    def pieces(self, grads: GradsByLeaf) -> Iterable[Piece]:
+        return [Piece(self._grad, self._param, self.state)] if self._starts[-1] else []
+
+    def pieces_of_updates(self, updates: GradsByLeaf) -> Iterable[Piece]:
+        """Like `pieces`, but in new memory: the loaded gradients may still be needed."""
+        packed, given = self._buffer(self._dtype), [updates[i] for i in self.leaves]
+        _copy_present(self.split(packed), given)
+        return [piece._replace(grad=packed) for piece in self.pieces(updates)]
 
     def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:
         return self.split(updates[0] if updates else self._grad)
 
 
+def _copy_present(targets: Sequence[Tensor], sources: Sequence[Any]) -> None:
+    present = [source is not None for source in sources]
+    copy_all(*[list(itertools.compress(side, present)) for side in (targets, sources)])
+
+
 class Single:
-    """One leaf, worked on in place: in flat slices if its rules are elementwise, or else whole."""
+    """One leaf, worked on in place: in flat slices if its stages are fused, or else whole."""
 
     rows = None
 
@@ -151,6 +173,7 @@ class Single:
         self._order = None if param.is_contiguous() else memory_order(param)
         self._param = param
         self._pieces: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self.state: dict[str, Tensor] = {}
 
     def _cut(self, tensor: Tensor) -> Sequence[Tensor]:
         if not self._flat:
@@ -168,7 +191,7 @@ class Single:
     def bind(
         self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]
     ) -> dict[str, list[Tensor]]:
-        """Adopt state where it lies, unless its layout differs from the parameter's."""
+        """Adopt state where it lies, unless its strides differ from the parameter's."""
         self._param = param = params[self.leaves[0]]
         homes = {}
         for key, (tensor,) in state.items():
@@ -176,18 +199,21 @@ class Single:
                 like = param if self._flat else tensor.contiguous()
                 tensor = torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
             homes[key] = [tensor]
-        cuts = {key: self._cut(tensor) for key, (tensor,) in homes.items()}
+        self.state = {key: tensor for key, (tensor,) in homes.items()}
+        cuts = {key: self._cut(tensor) for key, tensor in self.state.items()}
         self._pieces = [
             (piece, {key: cut[i] for key, cut in cuts.items()})
             for i, piece in enumerate(self._cut(param))
         ]
         return homes
 
-    def pieces(self, grads: Grads) -> Iterator[Piece]:
+    def pieces(self, grads: GradsByLeaf) -> Iterator[Piece]:
         grad = grads[self.leaves[0]]
         if grad is not None:
             for piece, (param, state) in zip(self._cut(grad), self._pieces, strict=True):
                 yield Piece(piece, param, state)
+
+    pieces_of_updates = pieces
 
     def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:
         if not updates:

@@ -1,30 +1,23 @@
 """Moving many small tensors into a pack and back, where a copy's overhead exceeds its work."""
 
-import collections
-import ctypes
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .._core.torch_private import copy_all
+from .._compat.raw_copy import copy_bytes, memory_of
+from .._compat.torch_private import copy_all
 
 Item = TypeVar("Item")
 _WORTH_A_CAT = 8
 
 
-def _memory(tensor: Tensor) -> memoryview:
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
-
-
 class Mirror:
     """Parameters and their places in a pack. Neither moves in memory while this lives.
 
-    On a CPU, torch needs ten times as long to set up a small copy as to make it. So where both
-    sides have one layout, their bytes are copied directly.
+    On a CPU, where both sides have the same strides, their bytes are copied directly.
     """
 
     def __init__(self, params: Sequence[Tensor], places: Sequence[Tensor]) -> None:
@@ -33,13 +26,13 @@ class Mirror:
             type(param) is Tensor and param.is_cpu and not param.is_neg() and _alike(param, place)
             for param, place in zip(params, places, strict=True)
         )
-        self._bytes = [list(map(_memory, side)) for side in (params, places)] if plain else None
+        self._bytes = [list(map(memory_of, side)) for side in (params, places)] if plain else None
 
     def load(self) -> None:
         if self._bytes is None:
             copy_all(self._places, self._params)
         else:
-            _copy_bytes(self._bytes[1], self._bytes[0])
+            copy_bytes(self._bytes[1], self._bytes[0])
 
     def store(self, chosen: Sequence[bool] | None) -> None:
         def only(items: Sequence[Item]) -> Sequence[Item]:
@@ -48,17 +41,12 @@ class Mirror:
         if self._bytes is None:
             copy_all(only(self._params), only(self._places))
         else:
-            _copy_bytes(only(self._bytes[0]), only(self._bytes[1]))
+            copy_bytes(only(self._bytes[0]), only(self._bytes[1]))
             torch.autograd.graph.increment_version(only(self._params))
 
 
 def _alike(param: Tensor, place: Tensor) -> bool:
     return (param.is_contiguous() and place.is_contiguous()) or param.stride() == place.stride()
-
-
-def _copy_bytes(targets: Sequence[memoryview], sources: Sequence[memoryview]) -> None:
-    everything = itertools.repeat(slice(None))
-    collections.deque(map(operator.setitem, targets, everything, sources), maxlen=0)  # type: ignore[arg-type]
 
 
 class Gatherer:

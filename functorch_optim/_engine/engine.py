@@ -1,128 +1,149 @@
 """One chain over one tree, stepped in place. `make_step` and the adapter both drive this."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
-from .._core.plan import Plan
-from .._core.program import Outcome, run
-from .._core.torch_private import copy_all
-from .._core.trees import check_tensor
+from .._compat.torch_private import copy_all
+from .._plan.plan import Plan
+from .._rule.ways import Judge
+from .._step.objective import Grads
+from .._step.program import Inputs, Outcome, run
+from .._trees.leaves import check_tensor
+from .backends.compiled import compiled_kernel
+from .backends.eager import eager_kernel
 from .backup import Backup
-from .blocks import Grads, Pack
-from .compiling import compiled_kernel
-from .hypers import HyperTable
-from .kernel import Finish, eager_kernel
+from .blocks import GradsByLeaf, Pack
+from .executor import FusedExecutor
+from .kernel import Finish
 from .layout import fits_one_graph, make_layout
-from .one_graph import GateSums, OneGraph
+from .one_graph import OneGraph
 from .sharding import local
-from .storage import Storage, param_form
-from .sweep import FusedSweep
+from .storage import Storage, in_memory, param_form
 
 
 class Engine:
-    """Call its methods with gradients disabled, after `storage.bind`."""
+    """Gives the pure update's result, in the memory of the parameters and the state.
+
+    Before each step, `holds` must be true of the caller's tensors, or else `bind` be called.
+    """
 
     def __init__(self, plan: Plan, compiled: bool, rate_metrics: bool) -> None:
-        self.plan, self._compiled = plan, compiled
+        self.plan, self._rate_metrics = plan, rate_metrics
         self.form = param_form(plan.leaves.tensors)
-        parts = [local(param).detach() for param in plan.leaves.tensors]
-        self._layout = make_layout(plan, parts, compiled)
-        self._rates = plan.rate_metrics if rate_metrics else {}
-        self.hypers = HyperTable(plan)
-        self.storage = Storage(self._layout, [*plan.tree_scalars, *self._rates])
-        blocks = self._layout.blocks
-        self._packs = [block for block in blocks if isinstance(block, Pack)]
-        self._singles = [block.leaves[0] for block in blocks if not isinstance(block, Pack)]
-        self._device_types = {block.kind.device.type for block in blocks}
-        self._one_graph = compiled and fits_one_graph(plan, blocks, parts)
-        self._graphs: dict[Hashable, OneGraph] = {}
-        self._all_present = [not frozen for frozen in plan.site.frozen]
+        # A compiled kernel would write to a negated view without its sign.
+        self._compiled = compiled and not any(param.is_neg() for param in plan.leaves.tensors)
+        self._judges = [list(map(Judge, stage.variants)) for stage in plan.stages]
+        self._doubting = [judge for own in self._judges for judge in own if judge.may_change]
+        rates = plan.rate_metrics if rate_metrics else ()
+        self.storage = Storage(plan, [*plan.tree_scalars, *rates])
+        self._lay_out()
+        self._trainable = [not frozen for frozen in plan.frozen]
         self._presence: tuple[list[bool], Tensor] | None = None
-        self._backup, self._backup_binding = Backup(), 0
-        self._gate_sums: GateSums = {}
-        self.applied: Tensor | None = None  # each hyperparameter slot's value at the last pass
+        self._backup = Backup()
+        # What the plain functions need at this step. `step` puts their new states here.
+        self.plain_states: Mapping[str, Any] = {}
+        self.extras: Mapping[str, Any] = {}
+        # From the first pass to the second: the gates' answers, and whether scratch is in use.
+        self._was_open: Mapping[int, Tensor] = {}
+        self._scratch_used = False
+        # At the last step: the table's vector, and the rates that rules worked out themselves.
+        self.applied: tuple[Tensor, Mapping[int, Tensor]] | None = None
 
-    def step(
-        self,
-        grads: Sequence[Tensor | None],
-        plain_states: Mapping[str, Any],
-        extras: Mapping[str, Any],
-    ) -> dict[str, Any]:
-        """Update parameters and state, and return the new states of plain-function stages."""
-        carried, self._gate_sums = self._gate_sums, {}
-        return self._pass("step", grads, plain_states, extras, carried)[1]
+    def _lay_out(self) -> None:
+        shards = [local(param).detach() for param in self.plan.leaves.tensors]
+        self._layout = layout = make_layout(self.plan, self._judges, shards, self._compiled)
+        self._packs = [block for block in layout.blocks if isinstance(block, Pack)]
+        self._singles = [b.leaves[0] for b in layout.blocks if not isinstance(b, Pack)]
+        self._device_types = {kind.device.type for kind in layout.kinds}
+        self._one_graph = self._compiled and fits_one_graph(layout, shards)
+        self._graphs: dict[Hashable, OneGraph] = {}
 
-    def wants_second_gradient(self) -> bool:
+    def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
+        """Whether the last `bind` still holds, for the tensors at `storage.addresses`."""
+        self._reconsider()
+        return self.storage.holds(params, state)
+
+    def _reconsider(self) -> None:
+        if True in [judge.changed_its_mind() for judge in self._doubting]:
+            self.storage.release()
+            self._lay_out()
+
+    @torch.no_grad()
+    def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+        """Take over the state at `storage.addresses`, and return the tensors that now hold it."""
+        self._reconsider()
+        self._backup = Backup()
+        return self.storage.bind(self._layout, params, state)
+
+    def step(self, grads: Grads) -> None:
+        """Update the parameters and the state."""
+        was_open, self._was_open = self._was_open, {}
+        with torch.no_grad():
+            self._pass("step", grads, was_open)
+            self._clear_scratch()
+
+    # The next three methods make the engine the `Weights` of `_step/objective.py`.
+    def due(self) -> bool:
         ascent = self.plan.ascent
         if ascent is None:
             return False
-        period = ascent.formula._period()
-        return period == 1 or int(self.storage.scalars[ascent.clock]) % period == 0
+        due = ascent.variants[0].ascent_due(self.storage.scalars[ascent.clock])
+        return due is None or bool(due)
 
-    @contextlib.contextmanager
-    def perturbed(
-        self,
-        grads: Sequence[Tensor | None],
-        plain_states: Mapping[str, Any],
-        extras: Mapping[str, Any],
-    ) -> Iterator[None]:
-        """Hold the parameters at SAM's perturbed values, then restore them from a copy."""
-        if self._backup_binding != self.storage.bindings:
-            self._backup, self._backup_binding = Backup(), self.storage.bindings
-        backup = self._backup
-        try:
-            with torch.no_grad():
-                gate_sums = self._pass("perturb", grads, plain_states, extras, {})[0]
-            del grads  # so that the second backward pass can have their memory
-            torch.clear_autocast_cache()  # it has old weights
-            yield
-            self._gate_sums = gate_sums
-        finally:
-            with torch.no_grad():
-                if backup.restore():
-                    for pack in self._packs:
-                        pack.store_params(None)
-            torch.clear_autocast_cache()
+    def move(self, grads: Grads, due: Tensor | None) -> Sequence[Tensor]:
+        with torch.no_grad():
+            self._clear_scratch()
+            self._scratch_used = True
+            self._was_open = self._pass("perturb", grads, {}).opened
+        torch.clear_autocast_cache()  # it has old weights
+        return self.plan.leaves.tensors
 
-    def _pass(
-        self,
-        finish: Finish,
-        grads: Sequence[Tensor | None],
-        plain_states: Mapping[str, Any],
-        extras: Mapping[str, Any],
-        carried: GateSums,
-    ) -> tuple[GateSums, dict[str, Any]]:
+    def restore(self, evaluated: bool) -> None:
+        with torch.no_grad():
+            if self._backup.restore():
+                for pack in self._packs:
+                    pack.store_params(None)
+        torch.clear_autocast_cache()
+        self._was_open = self._was_open if evaluated else {}
+
+    def _clear_scratch(self) -> None:
+        for buffer in self.storage.scratch if self._scratch_used else ():
+            buffer.zero_()
+        self._scratch_used = False
+
+    def _pass(self, finish: Finish, grads: Grads, was_open: Mapping[int, Tensor]) -> Outcome:
         present = [grad is not None for grad in grads]
-        complete = present == self._all_present
+        complete = present == self._trainable
         grads = self._load(grads, complete)
-        values = self.applied = self.hypers.values(self.storage.scalars)
+        hypers = self.plan.table.vector(self.storage.scalars)
         # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
-        flags = None if complete and not self._compiled else self._flags(present)
-        states: Any = {}
+        has_grad = None if complete and not self._compiled else self._flags(present)
         late_backup = self._back_up(grads) if finish == "perturb" else None
         with self._without_autocast():
             if self._one_graph:
-                outcome = self._in_one_graph(finish, grads, values, flags, carried)
+                outcome = self._in_one_graph(finish, grads, hypers, has_grad, was_open)
             else:
-                kernel = compiled_kernel if self._compiled else eager_kernel
-                sweep = FusedSweep(self._layout, kernel, grads, plain_states, extras, late_backup)
-                outcome = self._advance(finish, sweep, values, flags, carried)
-                states = optree.tree_map(_owned, sweep.plain_states) if plain_states else {}  # type: ignore[arg-type]
+                backend = compiled_kernel if self._compiled else eager_kernel
+                executor = FusedExecutor(
+                    self._layout, backend, grads, finish == "step", self.plain_states, self.extras
+                )
+                outcome = self._run(finish, executor, hypers, has_grad, was_open, late_backup)
+                self.plain_states = executor.plain_states
         for pack in self._packs:
-            pack.store_params(None if complete or self.plan.fills_gaps else present)
-        # Not in the graph: torch 2.13 drops a compiled write to a 0-d float64 input.
-        changed = outcome.scalars
-        copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
-        return outcome.gate_sums, states
+            pack.store_params(None if complete or self.plan.runs_without_grads else present)
+        if finish == "step":
+            # Not in the graph: torch 2.13 drops a compiled write to a 0-d float64 input.
+            changed, self.applied = outcome.scalars, (hypers, outcome.rates)
+            copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
+        return outcome
 
-    def _back_up(self, grads: Grads) -> Backup | None:
-        """Save the weights, or return the backup for the sweep to finish.
+    def _back_up(self, grads: GradsByLeaf) -> Backup | None:
+        """Save the weights, or return the backup for the executor to finish.
 
         A CPU saves each large piece just before it is perturbed, which then finds it in the cache.
         """
@@ -130,37 +151,31 @@ class Engine:
         late = self._device_types == {"cpu"} and not self._one_graph
         perturbed = self.plan.ascent.members
         now = [
-            b
-            for b in self._layout.blocks
-            if isinstance(b, Pack) or (perturbed[b.leaves[0]] and not late)
+            block
+            for block in self._layout.blocks
+            if isinstance(block, Pack) or (perturbed[block.leaves[0]] and not late)
         ]
         self._backup.save([piece.param for block in now for piece in block.pieces(grads)])
         return self._backup if late else None
 
-    def _load(self, given: Sequence[Tensor | None], complete: bool) -> list[Tensor | None]:
+    def _load(self, given: Grads, complete: bool) -> list[Tensor | None]:
         """Fill the packs, and return the gradients as the kernels need them."""
-        plan, parts = self.plan, self.storage.parts
+        plan, storage = self.plan, self.storage
         grads = list(given)
-        if self.storage.sharded:
-            grads = [
-                g if g is None else local(g, w)
-                for g, w in zip(grads, plan.leaves.tensors, strict=True)
-            ]
+        if storage.sharded:
+            pairs = zip(grads, plan.leaves.tensors, strict=True)
+            grads = [g if g is None else local(g, w) for g, w in pairs]
         for i in self._singles:
             grad = grads[i]
-            if grad is None:
-                if self._one_graph or plan.fills_gaps:
-                    grads[i] = torch.zeros_like(parts[i])
-                continue
-            check_tensor(plan.leaves.names[i], grad, "grads")
-            if grad.data_ptr() == parts[i].data_ptr():
-                grads[i] = grad.clone()
-            elif grad.requires_grad:
-                grads[i] = grad.detach()
-        if plan.fills_gaps and not complete and plan.plain:
-            grads = [
-                torch.zeros_like(w) if g is None else g for g, w in zip(grads, parts, strict=True)
-            ]
+            if grad is not None:
+                check_tensor(plan.leaves.names[i], grad, "grads")
+                grad = in_memory(grad.detach() if grad.requires_grad else grad)
+                grads[i] = grad.clone() if grad in storage.written else grad
+        if not complete and (self._one_graph or plan.runs_without_grads):
+            # A pack zeroes its own rows, but plain functions go by this list.
+            for i in range(len(grads)) if plan.plain else self._singles:
+                if grads[i] is None and not plan.frozen[i]:
+                    grads[i] = torch.zeros_like(storage.shards[i])
         try:
             for pack in self._packs:
                 pack.load(grads, complete)
@@ -186,36 +201,43 @@ class Engine:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 
-    def _advance(
+    def _run(
         self,
         finish: Finish,
-        sweep: FusedSweep,
-        values: Tensor,
-        flags: Tensor | None,
-        carried: GateSums,
+        executor: FusedExecutor,
+        hypers: Tensor,
+        has_grad: Tensor | None,
+        was_open: Mapping[int, Tensor],
+        backup: Backup | None = None,
     ) -> Outcome:
-        plan, scalars = self.plan, self.storage.scalars
+        plan = self.plan
         stages = plan.main_pass if finish == "step" else plan.first_pass
-        hypers = self.hypers.by_stage(values)
-        outcome = run(plan, stages, hypers, scalars, flags, sweep, carried, self._rates)
-        sweep.finish(finish)
-        return Outcome(outcome.scalars, {}) if finish == "step" else Outcome({}, outcome.gate_sums)
+        inputs = Inputs(plan.table.split(hypers), self.storage.scalars, has_grad, was_open)
+        scalars, opened, rates = run(plan, stages, inputs, executor, self._rate_metrics)
+        executor.finish(finish, backup)
+        return Outcome(scalars, {}, rates) if finish == "step" else Outcome({}, opened, {})
 
     def _in_one_graph(
-        self, finish: Finish, grads: Sequence[Any], values: Tensor, flags: Any, carried: GateSums
+        self,
+        finish: Finish,
+        grads: Sequence[Any],
+        hypers: Tensor,
+        has_grad: Any,
+        was_open: Mapping[int, Tensor],
     ) -> Outcome:
-        key = finish, bool(carried)
+        key = finish, bool(was_open)
         if key not in self._graphs:
             self._graphs[key] = OneGraph(self._whole_pass, finish)
         singles = {i: grads[i] for i in self._singles}
-        return self._graphs[key](self.storage.bindings, values, flags, singles, carried)
+        return self._graphs[key](self.storage.bindings, hypers, has_grad, singles, was_open)
 
     def _whole_pass(
-        self, finish: Finish, values: Tensor, flags: Tensor, grads: Grads, carried: GateSums
+        self,
+        finish: Finish,
+        hypers: Tensor,
+        has_grad: Tensor,
+        grads: GradsByLeaf,
+        was_open: Mapping[int, Tensor],
     ) -> Outcome:
-        sweep = FusedSweep(self._layout, eager_kernel, grads, {}, {})
-        return self._advance(finish, sweep, values, flags, carried)
-
-
-def _owned(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+        executor = FusedExecutor(self._layout, eager_kernel, grads, finish == "step", {}, {})
+        return self._run(finish, executor, hypers, has_grad, was_open)

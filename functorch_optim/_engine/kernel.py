@@ -1,30 +1,33 @@
 """The one kernel: a list of rules, composed over one piece of memory."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._core.formula import Formula, Scalars, advance_leaf
-from .._core.numerics import promote, working_dtype
+from .._rule.numerics import promote, working_dtype
+from .._rule.rule import advance_leaf
+from .._rule.scalars import Scalars
+from .._rule.ways import Verdict
 
-# "measure" returns the last rule's sums, "emit" returns the update, "state" writes state,
-# "step" writes state and the parameter, and "perturb" writes the parameter and SAM's scratch.
-Finish: TypeAlias = Literal["measure", "emit", "state", "step", "perturb"]
+# "measure" returns the last rule's sums. "emit" returns the update, and "keep" also each new state
+# tensor. "state" writes the state, "step" also the parameter, and "perturb" writes the parameter
+# and the ascent's scratch.
+Finish: TypeAlias = Literal["measure", "emit", "keep", "state", "step", "perturb"]
 
 
 class Link(NamedTuple):
-    """A rule, and where its inputs are."""
+    """A rule in a kernel, and where its inputs are."""
 
-    formula: Formula
+    verdict: Verdict
     columns: tuple[tuple[str, int], ...]  # each scalar's column in the table
     slots: tuple[tuple[str, int], ...]  # each state tensor's place among the operands
-    on: int | None  # the column that says whether the leaf is stepped
+    on: int | None  # the columns of the visit's two flags
+    passes: int | None
 
 
-class Recipe(NamedTuple):
+class KernelSpec(NamedTuple):
     """All that a kernel's code depends on. Whatever changes between steps is in its table."""
 
     links: tuple[Link, ...]
@@ -35,23 +38,18 @@ class Rows(NamedTuple):
     """How a pack's rows belong to leaves."""
 
     owner: Tensor  # each row's leaf
-    fill: Tensor  # how many of each row's values are real
+    fill: Tensor  # how many of each row's elements are real
     lengths: Tensor  # how many rows each of the pack's leaves has
 
 
-Call: TypeAlias = Callable[[], Sequence[Tensor]]
+Call: TypeAlias = Callable[[], Sequence[Tensor] | None]
 Kernel: TypeAlias = Callable[[Tensor, Rows | None, Tensor, Tensor, Sequence[Tensor]], Call]
+"""Takes the arguments of `run_kernel` after the spec, and returns the call, still to be made."""
+Backend: TypeAlias = Callable[[KernelSpec], Kernel]
 
 
-def eager_kernel(recipe: Recipe) -> Kernel:
-    def ready(*operands: Any) -> Call:
-        return lambda: run_recipe(recipe, *operands)
-
-    return ready
-
-
-def run_recipe(
-    recipe: Recipe,
+def run_kernel(
+    spec: KernelSpec,
     table: Tensor,
     rows: Rows | None,
     grad: Tensor,
@@ -66,47 +64,39 @@ def run_recipe(
         columns = tuple([by_row[:, i : i + 1] for i in range(table.shape[1])])
     dtype = working_dtype(param.dtype)
     update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(param)
-    writes: list[tuple[Tensor, Tensor]] = []
-    for i, link in enumerate(recipe.links):
-        formula, last = link.formula, i == len(recipe.links) - 1
+    new_state: dict[int, Tensor] = {}
+    for i, link in enumerate(spec.links):
+        rule, following = link.verdict.rule, spec.links[i + 1 : i + 2]
         s = Scalars({name: columns[column] for name, column in link.columns})
         held = {name: state[slot] for name, slot in link.slots}
-        seen = param if formula._raw_param else weights
+        seen = param if rule.raw_param else weights
         on = None if link.on is None else columns[link.on] > 0
-        if last and recipe.finish == "measure":
-            terms = formula.measure(update, held, seen, s)
-            return [torch.stack([_total(t, on, rows, formula.sums_per_leaf) for t in terms])]
-        update, changed = advance_leaf(formula, update, held, seen, s, on)
-        if on is not None and (last or recipe.links[i + 1].on != link.on):
-            update = torch.where(on, update, 0.0)
-        for name, new in changed.items():
-            scratch = name in formula._scratch
-            if recipe.finish in ("state", "step") or (recipe.finish == "perturb" and scratch):
-                writes.append((held[name], new))
-    if recipe.finish == "emit":
+        if not following and spec.finish == "measure":
+            terms = rule.measure(update, held, seen, s)
+            totals = [_total(t, on, rows, rule.sums_per_leaf).to(dtype) for t in terms]
+            return [torch.stack(totals)]
+        update, changed = advance_leaf(rule, update, held, seen, s, on)
+        if link.passes is not None and not (following and _masks_too(following[0], link.passes)):
+            update = torch.where(columns[link.passes] > 0, update, 0.0)
+        for name, slot in link.slots:
+            if name in changed and (spec.finish != "perturb" or name in rule.scratch_keys):
+                new_state[slot] = changed[name]
+    if spec.finish == "emit":
         return [update.clone()]
-    _write(writes, None if recipe.finish == "state" else update, param)
+    update, *values = _unaliased([update, *new_state.values()], [param, *state], spec)
+    if spec.finish == "keep":
+        kept = dict(zip(new_state, values, strict=True))
+        return [update, *[kept.get(slot, update.new_empty(0)) for slot in range(len(state))]]
+    for slot, value in zip(new_state, values, strict=True):
+        state[slot].copy_(value)
+    if spec.finish != "state":
+        param.add_(update)
     return []
 
 
-@functools.lru_cache(maxsize=1024)
-def scalars_read(
-    formula: Formula, hook: str, names: tuple[str, ...], dtype: torch.dtype
-) -> tuple[str, ...]:
-    """Which of the scalars an elementwise rule's hook reads, found by running it on one value."""
-    read: set[str] = set()
-
-    class Noting(Scalars):
-        def _get(self, name: str) -> Any:
-            read.add(name)
-            return super()._get(name)
-
-    param = torch.ones(1, dtype=dtype, device="cpu")
-    one = promote(param)
-    state = {**formula.init_leaf(one), **dict.fromkeys(formula._scratch, one)}
-    scalars = Noting(dict.fromkeys(names, one[0]))
-    getattr(formula, hook)(one, state, param if formula._raw_param else one, scalars)
-    return tuple([name for name in names if name in read])
+def _masks_too(link: Link, column: int) -> bool:
+    """Whether the link ignores its input wherever this flag is off. A user's rule may raise."""
+    return link.on == column and link.verdict.rule._is_builtin
 
 
 def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, per_leaf: bool) -> Tensor:
@@ -131,20 +121,19 @@ def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, per_leaf: bool) 
     return torch.segment_reduce(by_row, "sum", lengths=rows.lengths, unsafe=True)
 
 
-def _write(writes: Sequence[tuple[Tensor, Tensor]], update: Tensor | None, param: Tensor) -> None:
-    """Write the results as if all at once, though one may be the old value of another target.
+def _unaliased(results: list[Tensor], targets: Sequence[Tensor], spec: KernelSpec) -> list[Tensor]:
+    """Results that no write can change, though a rule may return a view of its old state.
 
     Inductor 2.13 gets `w.copy_(p); p.copy_(y)` wrong, even through `clone`. Compiled kernels are
-    safe because each always has an `on` column: every value is a `where`, never a bare alias.
+    safe because each link has an `on` column there: every result is a `where`, never an alias.
     """
-    if not torch.compiler.is_compiling():
-        targets = {target.data_ptr() for target, _ in writes}
+    if torch.compiler.is_compiling():
+        return results
+    builtin = all(link.verdict.rule._is_builtin for link in spec.links)
+    address = Tensor.data_ptr if builtin else _storage_address  # built-ins take no views
+    written = set(map(address, targets))
+    return [result.clone() if address(result) in written else result for result in results]
 
-        def kept(value: Any) -> Any:
-            return value.clone() if value is not None and value.data_ptr() in targets else value
 
-        writes, update = [(target, kept(value)) for target, value in writes], kept(update)
-    for target, value in writes:
-        target.copy_(value)
-    if update is not None:
-        param.add_(update)
+def _storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

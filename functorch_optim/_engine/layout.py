@@ -1,13 +1,16 @@
 """Dividing the leaves into blocks. The sizes that tune the engine are all here."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.plan import Plan
-from .blocks import Block, Kind, Pack, Single, is_dense
+from .._plan.plan import Plan
+from .._plan.stage import Stage
+from .._rule.numerics import working_dtype
+from .._rule.ways import Judge, Way
+from .blocks import Block, Kind, Pack, Single, Use, is_dense
 from .sharding import Sharding, sharding_of
 
 # Below these sizes, copying a leaf into a pack and back costs less than a call of its own.
@@ -20,87 +23,107 @@ LARGE_SLICE = 1 << 22
 # A tree this small is compiled into one graph, because calls would cost more than the work.
 ONE_GRAPH_BLOCKS = 6
 ONE_GRAPH_VALUES = 1 << 21
+SCRATCH = "scratch/"  # begins a block's key for scratch, which all stages share
 
 
 class Layout(NamedTuple):
-    """What stays the same from step to step."""
+    """Where each leaf lives during a step, and which kernels it needs. `make_layout` makes it."""
 
     plan: Plan
     blocks: list[Block]
     kinds: list[Kind]
     kind_of: list[int]  # for each block, its place in `kinds`
-    state_names: list[dict[int, tuple[str, ...]]]  # for each kind and stage
+    uses: list[dict[int, Use]]  # for each kind, its route by the stages' positions
+    in_order: bool  # whether some rule's result depends on the order of its calls
     shardings: list[Sharding | None]
     sharding_of: list[int]  # for each block, its place in `shardings`
     by_leaf: Tensor  # for each leaf, its place among the blocks' leaves; one past them if frozen
 
 
-def make_layout(plan: Plan, parts: Sequence[Tensor], compiled: bool) -> Layout:
-    """`parts` are the parameters, or this rank's shards of them."""
-    blocks = _blocks(plan, parts, compiled)
-    # A whole-leaf rule may keep other tensors at another rank, so rank tells kinds apart too.
-    keys = [(block.kind, _state_names(plan, block)) for block in blocks]
-    distinct = list(dict.fromkeys(keys))
-    shardings = list(dict.fromkeys(block.kind.sharding for block in blocks)) or [None]
+def make_layout(
+    plan: Plan, judges: Sequence[Sequence[Judge]], shards: Sequence[Tensor], compiled: bool
+) -> Layout:
+    """`shards` are the parameters, or this rank's shards of them. Each variant has a judge."""
+    kinds, leaves_of_kind = _kinds(plan, judges)
+    blocks: list[Block] = []
+    for kind, leaves in zip(kinds, leaves_of_kind, strict=True):
+        blocks += _blocks(kind, leaves, shards, compiled)
+    rank = {leaf: place for place, leaf in enumerate(plan.leaves.pure_order())}
+    in_order = any(Way.EAGER in kind.ways for kind in kinds)
+    blocks.sort(key=lambda b: (isinstance(b, Pack), rank[b.leaves[0]] if in_order else b.leaves[0]))
     # Ranks may block their shards differently, but must make their collectives in one order.
-    first_leaf = {
-        s: min((min(b.leaves) for b in blocks if b.kind.sharding == s), default=0)
-        for s in shardings
-    }
-    shardings.sort(key=first_leaf.__getitem__)
+    shardings = list(dict.fromkeys(kind.sharding for kind in kinds)) or [None]
     places = {leaf: place for place, leaf in enumerate(i for b in blocks for i in b.leaves)}
     by_leaf = [places.get(i, len(places)) for i in range(len(plan.leaves.names))]
+    kind_places = {id(kind): place for place, kind in enumerate(kinds)}
     return Layout(
         plan,
         blocks,
-        [kind for kind, _ in distinct],
-        [distinct.index(key) for key in keys],
-        [dict(names) for _, names in distinct],
+        kinds,
+        [kind_places[id(block.kind)] for block in blocks],
+        [{use.position: use for use in kind.route} for kind in kinds],
+        in_order,
         shardings,
         [shardings.index(block.kind.sharding) for block in blocks],
         torch.tensor(by_leaf, dtype=torch.int64, device=plan.device),
     )
 
 
-def _state_names(plan: Plan, block: Block) -> tuple[tuple[int, tuple[str, ...]], ...]:
-    stages = [plan.stages[index] for index, _ in block.kind.route]
-    leaf = block.leaves[0]
-    return tuple((s.index, (*plan.probe(s, leaf), *s.formula._scratch)) for s in stages)
+def _kinds(plan: Plan, judges: Sequence[Sequence[Judge]]) -> tuple[list[Kind], list[list[int]]]:
+    """The distinct kinds in the order of their first leaves, and the leaves of each."""
+    leaves_of_kind: dict[Kind, list[int]] = {}
+    by_form: dict[Hashable, list[int]] = {}
+    for i, param in enumerate(plan.leaves.tensors):
+        if not plan.frozen[i]:
+            route, sharding = plan.route(i), sharding_of(param)
+            variants = tuple([(stage.position, stage.variant[i]) for stage in route])
+            form = variants, param.shape, param.dtype, param.device, sharding
+            if form not in by_form:
+                uses = [_use(plan, s, judges[s.position][s.variant[i]], i) for s in route]
+                kind = Kind(tuple(uses), param.dtype, param.device, sharding)
+                by_form[form] = leaves_of_kind.setdefault(kind, [])
+            by_form[form].append(i)
+    return list(leaves_of_kind), list(leaves_of_kind.values())
 
 
-def _blocks(plan: Plan, parts: Sequence[Tensor], compiled: bool) -> list[Block]:
-    blocks: list[Block] = []
-    small: dict[Kind, list[list[int]]] = {}
-    filled: dict[Kind, int] = {}
-    for i, part in enumerate(parts):
-        if plan.site.frozen[i]:
+def _use(plan: Plan, stage: Stage, judge: Judge, leaf: int) -> Use:
+    param, specs = plan.leaves.tensors[leaf], plan.state_specs(stage, leaf)
+    reason = None if sharding_of(param) is None else judge.why_not_on_shards(param, specs)
+    if reason is not None:
+        raise ValueError(
+            f"{stage.title} needs each parameter whole, because it {reason}. But "
+            f"{plan.leaves.names[leaf]!r} is sharded across ranks. Use an elementwise rule for it, "
+            "or replicate it (DDP)."
+        )
+    state = [(key, stage.prefix + key, spec.dtype) for key, spec in specs.items()]
+    state += [(key, SCRATCH + key, working_dtype(param.dtype)) for key in stage.rule.scratch_keys]
+    return Use(stage.position, judge.verdict(param, specs), tuple(state))
+
+
+def _blocks(kind: Kind, leaves: list[int], shards: Sequence[Tensor], compiled: bool) -> list[Block]:
+    if kind.ways - {Way.FUSED}:
+        return [Single(kind, i, shards[i], None) for i in leaves]
+    on_cpu = kind.device.type == "cpu"
+    slice_size = EAGER_SLICE if on_cpu and not compiled else LARGE_SLICE
+    singles: list[Block] = []
+    packs: list[list[int]] = []
+    filled = slice_size
+    for i in leaves:
+        size = shards[i].numel()
+        if size >= (PACK_BELOW if on_cpu else PACK_BELOW_ON_GPU) and is_dense(shards[i]):
+            singles.append(Single(kind, i, shards[i], slice_size))
             continue
-        stages = [plan.stages[index] for index in plan.route(i)]
-        route = tuple((stage.index, stage.variant[i]) for stage in stages)
-        kind = Kind(route, part.dtype, part.device, sharding_of(plan.leaves.tensors[i]))
-        on_cpu = part.device.type == "cpu"
-        slice_size = EAGER_SLICE if on_cpu and not compiled else LARGE_SLICE
-        whole = [s for s in stages if not s.formula.elementwise]
-        if whole and kind.sharding is not None:
-            raise ValueError(
-                f"{whole[0].title} needs each parameter whole, but {plan.leaves.names[i]!r} is "
-                "sharded across ranks. Use an elementwise rule for it, or replicate it (DDP)."
-            )
-        if whole:
-            blocks.append(Single(kind, i, part, None))
-        elif part.numel() >= (PACK_BELOW if on_cpu else PACK_BELOW_ON_GPU) and is_dense(part):
-            blocks.append(Single(kind, i, part, slice_size))
-        else:
-            if kind not in small or filled[kind] >= slice_size:
-                small.setdefault(kind, []).append([])
-                filled[kind] = 0
-            small[kind][-1].append(i)
-            filled[kind] += part.numel()
-    return blocks + [Pack(kind, leaves, parts) for kind, packs in small.items() for leaves in packs]
+        if filled >= slice_size:
+            packs, filled = [*packs, []], 0
+        packs[-1].append(i)
+        filled += size
+    return singles + [Pack(kind, own, shards) for own in packs]
 
 
-def fits_one_graph(plan: Plan, blocks: Sequence[Block], parts: Sequence[Tensor]) -> bool:
-    values = sum(parts[i].numel() for block in blocks for i in block.leaves)
-    local = not plan.plain and all(block.kind.sharding is None for block in blocks)
-    flat = all(stage.formula.elementwise for stage in plan.stages)
-    return local and flat and len(blocks) <= ONE_GRAPH_BLOCKS and values <= ONE_GRAPH_VALUES
+def fits_one_graph(layout: Layout, shards: Sequence[Tensor]) -> bool:
+    """The graph holds the scalar hooks too, which are verified for no rule of a user's."""
+    plan, blocks = layout.plan, layout.blocks
+    size = sum(shards[i].numel() for block in blocks for i in block.leaves)
+    local = not plan.plain and all(kind.sharding is None for kind in layout.kinds)
+    known = all(stage.rule._is_builtin and stage.rule.elementwise for stage in plan.stages)
+    return local and known and len(blocks) <= ONE_GRAPH_BLOCKS and size <= ONE_GRAPH_VALUES

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.trees import is_dtensor
+from .._trees.leaves import is_dtensor
 
 
 class Sharding(NamedTuple):
@@ -23,13 +23,13 @@ def sharding_of(param: Any) -> Sharding | None:
 
 
 def local(tensor: Any, like: Any = None) -> Tensor:
-    """This rank's part of a tensor, once it is laid out like the parameter `like`."""
+    """This rank's shard of a tensor, once it is laid out like the parameter `like`."""
     if is_dtensor(tensor):
         if like is not None and tensor.placements != like.placements:
             tensor = tensor.redistribute(like.device_mesh, like.placements)
         tensor = tensor.to_local()
-    part: Tensor = tensor
-    return part
+    shard: Tensor = tensor
+    return shard
 
 
 def whole(tensor: Any) -> Tensor:
@@ -37,14 +37,15 @@ def whole(tensor: Any) -> Tensor:
     return gathered
 
 
-def as_shard_of(part: Tensor, param: Any) -> Tensor:
-    """This rank's `part` as a tensor that is distributed like `param`."""
+def as_shard_of(shard: Tensor, param: Any) -> Tensor:
+    """This rank's `shard` as a tensor that is distributed like `param`."""
     if not is_dtensor(param):
-        return part
+        return shard
     from torch.distributed.tensor import DTensor
 
+    like = shard if sharding_of(param) is None else param  # replicated state may have any shape
     return DTensor.from_local(
-        part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+        shard, param.device_mesh, param.placements, shape=like.shape, stride=like.stride()
     )
 
 

@@ -1,16 +1,20 @@
 """`make_step`: the engine for functional loops."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._core.pure import NO_SECOND_GRADIENT, check_second_gradients
-from .._core.state import State, check_state
-from .._core.transformation import GradientTransformation, check_transformation
-from .._core.trees import Tree, leaves_of, pair
+from .._plan.order import warn_if_climbing
+from .._plan.plan import make_plan
+from .._rule.transformation import GradientTransformation, State, require_transformation
+from .._step.objective import Grads, gradients_for_step
+from .._step.state import checked_state, inner_state, outer_state
+from .._trees.leaves import leaves_of, pair
+from .._trees.structure import Tree
 from .engine import Engine
 from .sharding import local
 from .storage import param_form
@@ -19,6 +23,8 @@ Params = TypeVar("Params")
 
 
 class Step(Protocol):
+    """What `make_step` returns."""
+
     def __call__(
         self, grads: Tree, state: State, params: Params, **extras: Any
     ) -> tuple[Params, State]: ...
@@ -44,76 +50,74 @@ def make_step(tx: GradientTransformation, *, compile: bool = False) -> Step:
         >>> params
         {'w': tensor([0.5000, 0.5000])}
     """
-    check_transformation("make_step", tx)
+    require_transformation("make_step", tx)
     return _Step(tx, compile)
 
 
-def _flat(spec: Any, tree: Tree) -> list[Any] | None:
-    """What the tree holds where `spec` has leaves, if its containers are the same."""
-    try:
-        return spec.flatten_up_to(tree)  # type: ignore[no-any-return]
-    except ValueError:
-        return None
-
-
 class _Step:
+    """Keeps an engine bound to the trees that it is called with."""
+
     def __init__(self, tx: GradientTransformation, compiled: bool) -> None:
         self._tx, self._compiled = tx, compiled
         self._engine: Engine | None = None
+        self._structure: Any = None
         self._keys: list[str] = []
         self._names: list[str] = []
         self._shapes: list[torch.Size] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Step, (self._tx, self._compiled)
+        return functools.partial(make_step, compile=self._compiled), (self._tx,)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # it compiles what is worth it
     def __call__(
         self, grads: Tree, state: State, params: Params, **extras: Any
     ) -> tuple[Params, State]:
-        with torch.no_grad():
-            engine, inner = self._bound(params, state)
+        engine, inner = self._bound(params, state)
         plan = engine.plan
         plan.check_extras(extras)
-        keys = [plain.key(stage) for stage, plain in plan.plain]
-        plain_states = {key: inner[key] for key in keys if key in inner}
-        paired = self._pair(engine, grads, "grads")
-        if plan.ascent is not None and extras.get("grad_fn") is None:
-            raise ValueError(NO_SECOND_GRADIENT)
-        if engine.wants_second_gradient():
-            with engine.perturbed(paired, plain_states, extras):
-                second = self._second_gradients(engine, extras["grad_fn"], params)
-                check_second_gradients(paired, second)
-            paired = second
-        with torch.no_grad():
-            inner.update(engine.step(paired, plain_states, extras))
-        return params, self._tx._outer_state(plan, inner)
+        keys = [stage.plain_key for stage in plan.plain]
+        engine.plain_states, engine.extras = {k: inner[k] for k in keys if k in inner}, extras
+
+        def objective(_: Sequence[Tensor]) -> Grads:
+            second = self._pair(engine, extras["grad_fn"](params), "the result of grad_fn")
+            return [_outside_of(engine, grad) for grad in second]
+
+        first = self._pair(engine, grads, "grads")
+        can_evaluate = extras.get("grad_fn") is not None
+        engine.step(gradients_for_step(engine, first, objective if can_evaluate else None))
+        inner.update(engine.plain_states)
+        engine.plain_states = engine.extras = {}
+        return params, outer_state(self._tx, plan, inner)
 
     def _bound(self, params: Tree, state: State) -> tuple[Engine, State]:
         """The engine for these trees, with the state moved into its memory."""
         engine = self._engine
-        tensors = None if engine is None else _flat(engine.plan.leaves.spec, params)
+        tensors = None if engine is None else self._structure.leaves_in(params)
         if engine is not None and tensors is not None:
-            inner = self._tx._inner_state(engine.plan, state)
+            inner = inner_state(self._tx, engine.plan, state)
             try:
-                if engine.storage.holds(tensors, self._read(inner)):
+                if engine.holds(tensors, self._read(inner)):
                     return engine, inner
             except (KeyError, TypeError):  # other trees: the checks below say what is wrong
                 pass
         leaves = leaves_of(params)
         tensors = list(leaves.tensors)
-        if engine is None or (leaves.spec, param_form(tensors)) != (
-            engine.plan.leaves.spec,
+        if engine is None or (leaves.structure, param_form(tensors)) != (
+            self._structure,
             engine.form,
         ):
-            engine = Engine(self._tx._plan(leaves), self._compiled, rate_metrics=True)
-        inner = self._tx._inner_state(engine.plan, state)
-        check_state(engine.plan, inner)
-        self._engine, self._shapes = engine, [tensor.shape for tensor in tensors]
+            plan = make_plan(self._tx, leaves)
+            warn_if_climbing(list(map(plan.route, plan.distinct_leaves())), stacklevel=4)
+            engine = Engine(plan, self._compiled, rate_metrics=True)
+        checked = checked_state(self._tx, engine.plan, state)
+        inner = inner_state(self._tx, engine.plan, state)
+        inner.update(checked)  # the caller's own dict, which is overwritten like its tensors
+        self._engine, self._structure = engine, leaves.structure
+        self._shapes = [tensor.shape for tensor in tensors]
         addresses = engine.storage.addresses
         self._keys = [key for _, key in addresses]
         self._names = [leaves.names[i] for i, _ in addresses if i is not None]
-        homes = engine.storage.bind(tensors, self._read(inner))
+        homes = engine.bind(tensors, self._read(inner))
         for (i, key), home in zip(addresses, homes, strict=True):
             if i is None:
                 inner[key] = home
@@ -127,23 +131,16 @@ class _Step:
         held[: len(self._names)] = map(operator.getitem, held, self._names)
         return held
 
-    def _pair(self, engine: Engine, grads: Tree, what: str) -> Sequence[Tensor | None]:
+    def _pair(self, engine: Engine, grads: Tree, what: str) -> Grads:
         plan = engine.plan
-        paired: Any = _flat(plan.leaves.spec, grads)
+        paired = self._structure.leaves_in(grads)
         if paired is None or [getattr(grad, "shape", None) for grad in paired] != self._shapes:
             paired = pair(plan.leaves, grads, what)
-        return plan.without_frozen(paired) if True in plan.site.frozen else paired
+        return plan.without_frozen(paired) if True in plan.frozen else paired
 
-    def _second_gradients(
-        self, engine: Engine, grad_fn: Callable[[Tree], Tree], params: Tree
-    ) -> list[Tensor | None]:
-        grads = self._pair(engine, grad_fn(params), "the result of grad_fn")
-        # The gradient of |w|^2 / 2 may be w itself, which is about to be restored.
-        memory = {part.untyped_storage().data_ptr() for part in engine.storage.parts}
 
-        def borrowed(grad: Tensor) -> bool:
-            return (
-                grad.layout == torch.strided and local(grad).untyped_storage().data_ptr() in memory
-            )
-
-        return [grad.clone() if grad is not None and borrowed(grad) else grad for grad in grads]
+def _outside_of(engine: Engine, grad: Tensor | None) -> Tensor | None:
+    """The gradient of |w|^2 / 2 may be w itself, which is about to be restored."""
+    if grad is None or grad.layout != torch.strided:
+        return grad
+    return grad.clone() if local(grad) in engine.storage.written else grad

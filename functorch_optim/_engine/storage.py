@@ -1,38 +1,39 @@
 """The engine's hold on parameters and state, and how it notices that a caller replaced them."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._core.numerics import initial_scalar, working_dtype
-from .._core.plan import Plan, members_of
-from .._core.torch_private import copy_all
-from .._core.trees import is_dtensor
+from .._compat.torch_private import copy_all, is_efficient_zero
+from .._plan.plan import Plan
+from .._rule.numerics import initial_scalar
+from .._trees.leaves import is_dtensor
 from .blocks import standalone
-from .layout import Layout
+from .layout import SCRATCH, Layout
 from .sharding import as_shard_of, local
-from .sweep import operand_key
 
 Address: TypeAlias = tuple[int | None, str]  # a leaf, or `None` for the tree, and a state key
 
 
 def param_form(params: Sequence[Tensor]) -> list[Any]:
     """All that a layout depends on."""
-    return [(p.shape, p.dtype, p.device, p.stride(), type(p)) for p in params]
+    return [(p.shape, p.dtype, p.device, p.stride(), type(p), p.is_neg()) for p in params]
 
 
-def check_writable(plan: Plan, parts: Sequence[Tensor]) -> None:
+def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
     seen: dict[tuple[torch.device, int], str] = {}
-    for name, part, frozen in zip(plan.leaves.names, parts, plan.site.frozen, strict=True):
-        if frozen or not (part.numel() and part.data_ptr()):  # a meta tensor has no memory
+    for name, shard, frozen in zip(plan.leaves.names, shards, plan.frozen, strict=True):
+        if frozen or not (shard.numel() and shard.data_ptr()):  # a meta tensor has no memory
             continue
         if any(
-            size > 1 and not stride for size, stride in zip(part.shape, part.stride(), strict=True)
+            size > 1 and not step for size, step in zip(shard.shape, shard.stride(), strict=True)
         ):
             raise ValueError(f"{name!r} is an expanded view, which cannot be written to. Clone it.")
-        twin = seen.setdefault((part.device, part.data_ptr()), name)
+        twin = seen.setdefault((shard.device, shard.data_ptr()), name)
         if twin != name:
             raise ValueError(
                 f"{twin!r} and {name!r} share memory, so an in-place step would update it twice. "
@@ -40,16 +41,45 @@ def check_writable(plan: Plan, parts: Sequence[Tensor]) -> None:
             )
 
 
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor with its values where a compiled kernel looks: autograd has two lazy kinds."""
+    if is_efficient_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+class Extents:
+    """The memory behind some tensors, to tell whether another tensor lies in it."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.data_ptr()]
+        spans = sorted({(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages})
+        self._starts = [start for start, _ in spans]
+        self._ends = list(itertools.accumulate((end for _, end in spans), max))
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        pointer = tensor.data_ptr()
+        place = bisect.bisect_right(self._starts, pointer)
+        return place > 0 and pointer < self._ends[place - 1]
+
+
 class Storage:
-    def __init__(self, layout: Layout, tree_scalars: Sequence[str]) -> None:
-        self._layout, plan = layout, layout.plan
+    """The tensors that the engine steps: the caller's parameters, and the homes of the state.
+
+    After `bind`, the caller must hold the homes in place of the state that it gave.
+    """
+
+    def __init__(self, plan: Plan, tree_scalars: Sequence[str]) -> None:
+        self._plan = plan
         self.sharded = any(is_dtensor(param) for param in plan.leaves.tensors)
         self.scalars: dict[str, Tensor] = {}
-        self.parts: list[Tensor] = []
+        self.shards: list[Tensor] = []
+        self.scratch: list[Tensor] = []
+        self.written = Extents([])  # all that a kernel may write to
         self.addresses: list[Address] = []
         for stage in plan.stages:
-            for i in members_of(stage):
-                names = (*plan.probe(stage, i), *stage.formula.leaf_scalars)
+            for i in stage.member_leaves():
+                names = (*plan.state_specs(stage, i), *stage.rule.leaf_scalars)
                 self.addresses += [(i, stage.prefix + name) for name in names]
         self.addresses += [(None, key) for key in tree_scalars]
         self.bindings = 0
@@ -65,49 +95,54 @@ class Storage:
         """
         return self._pointers == self._pointers_of([*params, *state])
 
-    def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+    def release(self) -> None:
+        """Make `holds` false until the next `bind`."""
+        self._pointers = None
+
+    def bind(
+        self, layout: Layout, params: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Take over the state at `addresses`, and return the tensors that now hold it."""
-        layout, plan = self._layout, self._layout.plan
-        parts = [local(param).detach() for param in params]
-        check_writable(plan, parts)
-        self._pointers, self.parts, self.bindings = None, parts, self.bindings + 1
-        plan.leaves.tensors[:] = [param.detach() for param in params]
+        shards = [local(param).detach() for param in params]
+        check_writable(self._plan, shards)
+        self._pointers, self.shards, self.bindings = None, shards, self.bindings + 1
+        self._plan.leaves.tensors[:] = [param.detach() for param in params]
         held = dict(zip(self.addresses, state, strict=True))
-        taken = {part.data_ptr() for part in parts}
-        for block, k in zip(layout.blocks, layout.kind_of, strict=True):
-            found: dict[str, list[Tensor]] = {}
-            for index, names in layout.state_names[k].items():
-                for key in [operand_key(plan.stages[index], name) for name in names]:
-                    found[key] = [self._part(held, (i, key), taken) for i in block.leaves]
-            for key, homes in block.bind(parts, found).items():
+        weights, taken = Extents(shards), set[int]()
+
+        def own(leaf: int, key: str, dtype: torch.dtype) -> Tensor:
+            """This rank's shard of a state tensor, in memory that nothing else of the step uses."""
+            if key.startswith(SCRATCH):
+                return torch.zeros_like(shards[leaf], dtype=dtype)
+            tensor = in_memory(local(held[leaf, key], params[leaf]).detach())
+            shared = tensor.data_ptr() in taken or tensor in weights
+            tensor = tensor.to(shards[leaf].device, dtype, copy=shared)
+            taken.add(tensor.data_ptr())
+            return tensor
+
+        for block in layout.blocks:
+            dtypes = {key: dtype for use in block.kind.route for _, key, dtype in use.state}
+            found = {
+                key: [own(i, key, dtype) for i in block.leaves] for key, dtype in dtypes.items()
+            }
+            for key, homes in block.bind(shards, found).items():
                 for i, home in zip(block.leaves, homes, strict=True):
                     held[i, key] = as_shard_of(home, params[i])
+        buffers = [item for block in layout.blocks for item in block.state.items()]
+        self.scratch = [buffer for key, buffer in buffers if key.startswith(SCRATCH)]
+        self.written = Extents([*shards, *[buffer for _, buffer in buffers]])
         self._bind_scalars(held)
         homes = [held[address] for address in self.addresses]
         self._pointers = self._pointers_of([*params, *homes])
         return homes
 
-    def _part(
-        self, held: dict[Address, Tensor], address: tuple[int, str], taken: set[int]
-    ) -> Tensor:
-        """This rank's part of a state tensor, in memory that nothing else of the step uses."""
-        param = self._layout.plan.leaves.tensors[address[0]]
-        dtype = working_dtype(param.dtype)
-        if address[1].startswith("scratch/"):
-            return torch.zeros_like(self.parts[address[0]], dtype=dtype)
-        tensor = local(held[address], param).detach()
-        dtype = dtype if tensor.is_floating_point() else tensor.dtype
-        tensor = tensor.to(param.device, dtype, copy=tensor.data_ptr() in taken)
-        taken.add(tensor.data_ptr())
-        return tensor
-
     def _bind_scalars(self, held: dict[Address, Tensor]) -> None:
-        plan = self._layout.plan
+        plan = self._plan
         scalars = {}
         for stage in plan.stages:
-            for name, first in stage.formula.leaf_scalars.items():
+            for name, first in stage.rule.leaf_scalars.items():
                 vector = initial_scalar(first, plan.device).repeat(len(plan.leaves.names))
-                addresses = [(i, stage.prefix + name) for i in members_of(stage)]
+                addresses = [(i, stage.prefix + name) for i in stage.member_leaves()]
                 homes = [standalone(vector[i]) for i, _ in addresses]
                 copy_all(homes, [held[address] for address in addresses])
                 held.update(zip(addresses, homes, strict=True))

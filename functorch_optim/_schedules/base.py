@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.fields import Checked
-from .._core.numerics import as_scalar, scalar_dtype
+from .._rule.fields import Checked
+from .._rule.numerics import as_scalar, scalar_dtype
 
 
 class BuiltinSchedule(Checked, ABC):
+    """A schedule that is an immutable value: it can be compared, printed and pickled."""
+
     def __call__(self, count: int | Tensor) -> Tensor:
         """The value at step `count`, which starts at 0. A tensor of counts gives a curve."""
         if isinstance(count, Tensor):
@@ -19,6 +21,18 @@ class BuiltinSchedule(Checked, ABC):
 
     @abstractmethod
     def _at(self, t: Tensor) -> Tensor: ...
+
+    def _never_negative(self) -> bool:
+        """Whether that shows from the fields. Every schedule stays between its levels and 0."""
+        return all(map(_is_not_negative, vars(self).values()))
+
+
+def _is_not_negative(field: Any) -> bool:
+    if isinstance(field, BuiltinSchedule):
+        return field._never_negative()
+    if isinstance(field, tuple | dict):
+        return all(map(_is_not_negative, field))
+    return field is None or (isinstance(field, int | float) and field >= 0)
 
 
 def line(start: Any, end: Any, progress: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from .._core.fields import Count, PositiveCount, Range, Value
+from .._rule.fields import Count, Level, PositiveCount, Range
 from .base import BuiltinSchedule, half_cosine, line, progress
 
 Exponent = Annotated[float, Range(above=0)]
@@ -16,12 +16,15 @@ Exponent = Annotated[float, Range(above=0)]
 class constant_schedule(BuiltinSchedule):
     """Always `value`.
 
+    Args:
+        value: The value at every step.
+
     Examples:
         >>> float(fo.constant_schedule(0.1)(7))
         0.1
     """
 
-    value: Value
+    value: Level
 
     def _at(self, t: Tensor) -> Tensor:
         return torch.zeros_like(t) + self.value
@@ -43,8 +46,8 @@ class polynomial_schedule(BuiltinSchedule):
         0.25
     """
 
-    init_value: Value
-    end_value: Value
+    init_value: Level
+    end_value: Level
     power: Exponent
     transition_steps: Count
     transition_begin: Count = 0
@@ -57,13 +60,19 @@ class polynomial_schedule(BuiltinSchedule):
 class linear_schedule(BuiltinSchedule):
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
 
+    Args:
+        init_value: The value until `transition_begin`.
+        end_value: The value after the transition.
+        transition_steps: The transition's length. With 0 the value stays `init_value`.
+        transition_begin: The transition's first step.
+
     Examples:
         >>> float(fo.linear_schedule(0.0, 1.0, 10)(5))
         0.5
     """
 
-    init_value: Value
-    end_value: Value
+    init_value: Level
+    end_value: Level
     transition_steps: Count
     transition_begin: Count = 0
 
@@ -91,13 +100,11 @@ class cosine_decay_schedule(BuiltinSchedule):
     Examples:
         >>> float(fo.cosine_decay_schedule(1.0, 10)(5))
         0.5
-
-    Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts", 2017.
     """
 
-    init_value: Value
+    init_value: Level
     decay_steps: PositiveCount
-    alpha: Value = 0.0
+    alpha: Level = 0.0
     exponent: Exponent = 1.0
 
     def _at(self, t: Tensor) -> Tensor:
@@ -122,12 +129,12 @@ class exponential_decay(BuiltinSchedule):
         0.25
     """
 
-    init_value: Value
+    init_value: Level
     transition_steps: PositiveCount
     decay_rate: Exponent
     transition_begin: Count = 0
     staircase: bool = False
-    end_value: Value | None = None
+    end_value: Level | None = None
 
     def _at(self, t: Tensor) -> Tensor:
         periods = (t - self.transition_begin).clamp(min=0) / self.transition_steps

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from .._core.fields import Field, PositiveCount, Range, Schedule, Value, checked
+from .._rule.fields import Field, Level, PositiveCount, Range, Schedule, checked
 from .base import BuiltinSchedule, half_cosine, line, progress
 from .decays import Exponent
 from .warmups import warmup_cosine_decay_schedule
@@ -21,13 +21,17 @@ _STEP, _SCALE = Field(int, Range(at_least=0)), Field(float, Range(at_least=0))
 class piecewise_constant_schedule(BuiltinSchedule):
     """`init_value`, multiplied by each scale from its step on.
 
+    Args:
+        init_value: The value before the first boundary.
+        boundaries_and_scales: For each step at which the value changes, the factor.
+
     Examples:
         >>> schedule = fo.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})
         >>> [float(schedule(t)) for t in (9, 10, 20)]
         [1.0, 0.5, 0.25]
     """
 
-    init_value: Value
+    init_value: Level
     boundaries_and_scales: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
@@ -74,12 +78,10 @@ class cosine_onecycle_schedule(BuiltinSchedule):
     Examples:
         >>> float(fo.cosine_onecycle_schedule(100, 1.0)(30))
         1.0
-
-    Smith and Topin, "Super-convergence", 2018.
     """
 
     transition_steps: PositiveCount
-    peak_value: Value
+    peak_value: Level
     pct_start: Share = 0.3
     div_factor: Exponent = 25.0
     final_div_factor: Exponent = 1e4
@@ -108,7 +110,7 @@ class linear_onecycle_schedule(BuiltinSchedule):
     """
 
     transition_steps: PositiveCount
-    peak_value: Value
+    peak_value: Level
     pct_start: Share = 0.3
     pct_final: Share = 0.85
     div_factor: Exponent = 25.0
@@ -177,8 +179,6 @@ def sgdr_schedule(cosine_kwargs: Sequence[Mapping[str, float]]) -> join_schedule
         >>> cycle = {"init_value": 0, "peak_value": 1, "warmup_steps": 2, "decay_steps": 10}
         >>> float(fo.sgdr_schedule([cycle, cycle])(11))
         0.5
-
-    Loshchilov and Hutter, "SGDR: stochastic gradient descent with warm restarts", 2017.
     """
     try:
         cycles = [warmup_cosine_decay_schedule(**kwargs) for kwargs in cosine_kwargs]  # type: ignore[arg-type]

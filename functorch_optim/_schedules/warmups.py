@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.fields import Count, PositiveCount, Value
+from .._rule.fields import Count, Level, PositiveCount
 from .base import BuiltinSchedule, half_cosine, line, progress
 from .decays import Exponent
 
 
-def _after_warmup(t: Tensor, start: Value, peak: Value, steps: int, later: Tensor) -> Tensor:
+def _after_warmup(t: Tensor, start: Level, peak: Level, steps: int, later: Tensor) -> Tensor:
     return torch.where(t < steps, line(start, peak, progress(t, 0, steps)), later)
 
 
@@ -32,11 +32,11 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
         [0.5, 1.0, 0.5, 0.0]
     """
 
-    init_value: Value
-    peak_value: Value
+    init_value: Level
+    peak_value: Level
     warmup_steps: Count
     decay_steps: PositiveCount
-    end_value: Value = 0.0
+    end_value: Level = 0.0
     exponent: Exponent = 1.0
 
     def __post_init__(self) -> None:
@@ -69,16 +69,14 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
         >>> schedule = fo.warmup_stable_decay_schedule(0.0, 1.0, 10, 100, 20)
         >>> [float(schedule(t)) for t in (5, 50, 90, 100)]
         [0.5, 1.0, 0.5, 0.0]
-
-    Hu et al., "MiniCPM: unveiling the potential of small language models", 2024.
     """
 
-    init_value: Value
-    peak_value: Value
+    init_value: Level
+    peak_value: Level
     warmup_steps: Count
     total_steps: PositiveCount
     cooldown_steps: Count
-    end_value: Value = 0.0
+    end_value: Level = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,16 +96,19 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
 class inverse_sqrt_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, then `peak_value * sqrt(warmup_steps / t)`.
 
+    Args:
+        init_value: The first value.
+        peak_value: The value at step `warmup_steps`.
+        warmup_steps: The warm-up's length.
+
     Examples:
         >>> schedule = fo.inverse_sqrt_schedule(0.0, 1.0, 100)
         >>> [float(schedule(t)) for t in (50, 100, 400)]
         [0.5, 1.0, 0.5]
-
-    Vaswani et al., "Attention is all you need", 2017.
     """
 
-    init_value: Value
-    peak_value: Value
+    init_value: Level
+    peak_value: Level
     warmup_steps: PositiveCount
 
     def _at(self, t: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The built-in stages, one family a file."""
+"""The built-in rules, one family a file, each beside its ready-made optimizer."""

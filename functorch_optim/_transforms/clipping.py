@@ -1,15 +1,16 @@
 """Limiting the size of gradients."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from .._core.fields import Bound, NonNegative, Positive
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import safe_divide, safe_sqrt
-from .._core.selectors import Mask
-from .._core.transformation import Rule
+from .._rule.fields import Bound, NonNegative, Positive, Traits
+from .._rule.numerics import safe_divide, safe_sqrt
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._trees.selectors import Mask
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class clip_by_global_norm(Rule):
     sums = ("squares",)
     tree_scalars = {"grad_norm": 0.0}
     metrics = ("grad_norm",)
-    _factor = "factor"
+
+    def _factor(self) -> str:
+        return "factor"
 
     def _measures_norm(self) -> bool:
         return True
@@ -51,7 +54,7 @@ class clip_by_global_norm(Rule):
 
 @dataclass(frozen=True)
 class clip(Rule):
-    """Clip each value to `[-max_delta, max_delta]`.
+    """Clip each element to `[-max_delta, max_delta]`.
 
     Args:
         max_delta: The bound.
@@ -71,6 +74,9 @@ class clip(Rule):
 @dataclass(frozen=True)
 class clip_by_block_rms(Rule):
     """Limit each leaf's root mean square: `g / max(1, rms(g) / threshold)`.
+
+    Args:
+        threshold: The largest root mean square.
 
     Examples:
         >>> tx, grads = fo.clip_by_block_rms(1.0), torch.tensor([2.0, -2.0])
@@ -105,23 +111,20 @@ class adaptive_grad_clip(Rule):
     Args:
         clipping: The largest ratio of the two norms.
         eps: The floor under the weights' norm. Param groups show it as `clipping_eps`.
-        mask: The leaves to clip. The paper spares the final layer.
+        mask: The leaves to clip.
 
     Examples:
         >>> tx, w = fo.adaptive_grad_clip(0.1), torch.tensor([3.0, 4.0])
         >>> tx.update(torch.tensor([0.0, 2.0]), tx.init(w), w)[0]
         tensor([0.0000, 0.5000])
-
-    Brock et al., "High-performance large-scale image recognition without normalization", 2021.
     """
 
     clipping: Positive
     _: KW_ONLY
-    eps: NonNegative = 1e-3
+    eps: Annotated[NonNegative, Traits(group_key="clipping_eps")] = 1e-3
     mask: Mask | None = None
 
     elementwise = False
-    _keys = {"eps": "clipping_eps"}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         norm, limit = _unit_norms(grad), _unit_norms(param).clamp(min=s.eps) * s.clipping

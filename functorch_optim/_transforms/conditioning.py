@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.selectors import Mask
-from .._core.transformation import Rule
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._trees.selectors import Mask
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,6 @@ class centralize(Rule):
         >>> tx, grads = fo.centralize(), torch.tensor([[1.0, 3.0]])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([[-1.,  1.]])
-
-    Yong et al., "Gradient centralization", 2020.
     """
 
     mask: Mask | None = None

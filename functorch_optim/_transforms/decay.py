@@ -1,14 +1,15 @@
 """Weight decay."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from .._core.fields import NonNegative
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.selectors import Mask
-from .._core.transformation import Rule
+from .._rule.fields import NonNegative, Traits
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._trees.selectors import Mask
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,10 @@ class add_decayed_weights(Rule):
         >>> decay = fo.add_decayed_weights(0.1, mask=~fo.glob("*.bias"))
     """
 
-    weight_decay: NonNegative = 0.0
+    weight_decay: Annotated[NonNegative, Traits(off_at_zero=True)] = 0.0
     mask: Mask | None = None
 
     role = "decay"
-    _switch = "weight_decay"
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         return torch.addcmul(grad, param, s.weight_decay), {}

@@ -6,10 +6,13 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from .._core.fields import Fraction, NonNegative, Range
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import safe_sqrt
-from .._core.transformation import Rule
+from .._rule.fields import Fraction, NonNegative, Range
+from .._rule.numerics import lerp, safe_sqrt
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._rule.transformation import GradientTransformation
+from .._trees.selectors import Mask
+from .descent import descend
 
 Iterations = Annotated[int, Range(at_least=0, below=100)]
 Adjustment = Literal["original", "match_rms_adamw"]
@@ -38,8 +41,6 @@ class scale_by_muon(Rule):
 
     Examples:
         >>> tx = fo.chain(fo.scale_by_muon(), fo.scale_by_learning_rate(0.02))
-
-    Jordan et al., "Muon: an optimizer for hidden layers in neural networks", 2024.
     """
 
     momentum: Fraction = 0.95
@@ -54,23 +55,20 @@ class scale_by_muon(Rule):
     elementwise = False
     leaf_options = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 
-    def _refusal(self, param: Tensor) -> str | None:
-        if param.ndim == 2:
-            return None
-        return (
-            f"its shape {tuple(param.shape)} is not a matrix. Send it to another optimizer with "
-            "fo.partition, as in the example of fo.muon."
-        )
-
     def init_leaf(self, param: Tensor) -> LeafState:
+        if param.ndim != 2:
+            raise ValueError(
+                f"its shape {tuple(param.shape)} is not a matrix. Send it to another optimizer "
+                "with fo.partition, as in the example of fo.muon."
+            )
         return {"momentum_buffer": torch.zeros_like(param)}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        return {"gain": 1 - s.momentum}
+        return {"one_minus_momentum": 1 - s.momentum}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        m = torch.lerp(state["momentum_buffer"], grad, s.gain)
-        x = torch.lerp(grad, m, s.momentum) if self.nesterov else m
+        m = lerp(state["momentum_buffer"], grad, s.one_minus_momentum)
+        x = lerp(grad, m, s.momentum) if self.nesterov else m
         (rows, columns), (a, b, c) = grad.shape, self.ns_coefficients
         x = (x.T if rows > columns else x) / torch.maximum(safe_sqrt(x.square().sum()), s.eps)
         for _ in range(self.ns_steps):
@@ -81,3 +79,47 @@ class scale_by_muon(Rule):
         else:
             size = (max(rows, columns) / max(columns, 1)) ** 0.5
         return (x.T if rows > columns else x) * size, {"momentum_buffer": m}
+
+
+def muon(
+    lr: NonNegative = 1e-3,
+    *,
+    weight_decay: NonNegative = 0.1,
+    momentum: Fraction = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS,
+    eps: NonNegative = 1e-7,
+    ns_steps: Iterations = 5,
+    adjust_lr_fn: Adjustment | None = None,
+    mask: Mask | None = None,
+) -> GradientTransformation:
+    """`torch.optim.Muon`: `scale_by_muon`, weight decay, then the learning rate.
+
+    It takes matrices only, and is meant for the hidden ones. The example gives the rest to AdamW.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay: each step also takes `lr * weight_decay` of the
+            weights.
+        momentum: The average's decay rate.
+        nesterov: Whether to look one step ahead.
+        ns_coefficients: `a`, `b` and `c` of the Newton-Schulz iteration.
+        eps: The smallest norm to divide by.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), or by `0.2 *
+            sqrt(max(rows, columns))` (`"match_rms_adamw"`).
+        mask: The parameters to decay.
+
+    Examples:
+        >>> hidden = fo.min_ndim(2) & ~fo.min_ndim(3) & ~fo.glob("embed.*", "head.*")
+        >>> tx = fo.partition({"muon": (hidden, fo.muon(0.02)), "adamw": (None, fo.adamw(3e-4))})
+    """
+    direction = scale_by_muon(
+        momentum,
+        nesterov=nesterov,
+        ns_coefficients=ns_coefficients,
+        eps=eps,
+        ns_steps=ns_steps,
+        adjust_lr_fn=adjust_lr_fn,
+    )
+    return descend(direction, lr, weight_decay, mask, decoupled=True)

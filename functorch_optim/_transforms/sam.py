@@ -1,17 +1,18 @@
-"""Sharpness-aware minimization. The runners take the second gradient; the rules here say where."""
+"""Sharpness-aware minimization. The rules say where the second gradient is taken."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from .._core.chain import chain
-from .._core.fields import NonNegative, PositiveCount
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import safe_divide, safe_sqrt
-from .._core.selectors import Mask, glob, select
-from .._core.stage import Site, Stage
-from .._core.transformation import GradientTransformation, Rule
+from .._rule.fields import NonNegative, PositiveCount, Traits
+from .._rule.numerics import safe_divide, safe_sqrt
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._rule.transformation import GradientTransformation
+from .._trees.selectors import Mask, regex
+from .._wrappers.chain import chain
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,21 @@ class Ascent(Rule):
     role = "ascent"
     sums = ("squares",)
 
-    def _period(self) -> int:
-        return self.every
+    def ascent_due(self, count: Tensor) -> Tensor | None:
+        return None if self.every == 1 else count % self.every == 0
 
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
+        """`T g`"""
         return grad
 
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
         return (self._stretched(grad, param, s).square(),)
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        radius = s.rho if self.every == 1 else torch.where(s.count % self.every == 0, s.rho, 0.0)
-        return {"reach": safe_divide(radius, safe_sqrt(s.squares) + s.epsilon)}
+        return {"rho_over_norm": safe_divide(s.rho, safe_sqrt(s.squares) + s.epsilon)}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        return self._stretched(self._stretched(grad, param, s), param, s) * s.reach, {}
+        return self._stretched(self._stretched(grad, param, s), param, s) * s.rho_over_norm, {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +70,6 @@ class sam(Ascent):
         >>> grad_fn = torch.func.grad(lambda w: w.square().sum() / 2)
         >>> tx.update(grad_fn(w), tx.init(w), w, grad_fn=grad_fn)[0]
         tensor([-0.3600, -0.4800])
-
-    Foret et al., "Sharpness-aware minimization for efficiently improving generalization", 2021.
     """
 
     adaptive: bool = False
@@ -84,12 +83,13 @@ class sam(Ascent):
         return grad * param.abs() if self.adaptive else grad
 
 
-_BIASES = glob("*bias", optional=True)
+# An LSTM has `bias_ih_l0`, and a parametrization makes `bias.original`.
+_BIASES = regex(r"bias[^.]*(\.original\d*)?$", optional=True)
 
 
 @dataclass(frozen=True)
 class asam(Ascent):
-    """Adaptive SAM as its paper has it: a floor under the weights' size, and biases unscaled.
+    """Adaptive SAM as its authors have it: a floor under the weights' size, and biases unscaled.
 
         T = |w| + eta,   or 1 for a bias
         e = rho * T^2 * g / (|T * g| + epsilon)
@@ -97,7 +97,7 @@ class asam(Ascent):
     Args:
         rho: The radius.
         eta: The floor.
-        bias_mask: The biases. By default, the parameters whose name ends in `bias`.
+        bias_mask: The biases. By default, the parameters with `bias` in their own name.
         epsilon: As in `fo.sam`.
         mask: As in `fo.sam`.
         every: As in `fo.sam`.
@@ -105,7 +105,7 @@ class asam(Ascent):
     Examples:
         >>> tx = fo.chain(fo.asam(rho=0.5), fo.sgd(0.1, momentum=0.9))
 
-    Kwon et al., "ASAM: adaptive sharpness-aware minimization", 2021.
+    The authors' code is at github.com/SamsungLabs/ASAM.
     """
 
     rho: NonNegative = 0.5
@@ -113,20 +113,15 @@ class asam(Ascent):
     eta: NonNegative = 0.01
     bias_mask: Mask = _BIASES
 
-    def _stages(self, site: Site, within: list[bool]) -> list[Stage]:
-        stage = Stage(self, site, within)
-        stage.add_flags("is_bias", select(self.bias_mask, site.leaves))
-        return [stage]
-
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
-        return grad * torch.where(s.is_bias > 0, 1.0, param.abs() + s.eta)
+        return grad * torch.where(s.bias_mask > 0, 1.0, param.abs() + s.eta)
 
 
 @dataclass(frozen=True, kw_only=True)
 class gsam_ascent(sam):
     """SAM that keeps the first gradient for `gsam_descent`."""
 
-    _scratch = ("first_grad",)
+    scratch_keys = ("first_grad",)
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         return super().update_leaf(grad, state, param, s)[0], {"first_grad": grad}
@@ -136,11 +131,10 @@ class gsam_ascent(sam):
 class gsam_descent(Rule):
     """Take from the second gradient a share of the first one's part at right angles to it."""
 
-    alpha: NonNegative
+    alpha: Annotated[NonNegative, Traits(group_key="gsam_alpha")]
 
     sums = ("overlap", "squares")
-    _keys = {"alpha": "gsam_alpha"}
-    _scratch = ("first_grad",)
+    scratch_keys = ("first_grad",)
 
     def measure(
         self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars
@@ -152,8 +146,7 @@ class gsam_descent(Rule):
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         across = state["first_grad"] - grad * s.along
-        # Cleared, in case the leaf gets no first gradient at the next step.
-        return grad - across * s.alpha, {"first_grad": torch.zeros_like(grad)}
+        return grad - across * s.alpha, {}
 
 
 def gsam(
@@ -170,14 +163,12 @@ def gsam(
     It keeps the first gradient `g1` until the second, `g2`, is there: one more copy of the model.
 
     Args:
-        rho: The radius. The paper lets it follow the learning rate: pass a schedule for that.
+        rho: The radius. Pass a schedule to let it follow the learning rate.
         alpha: The weight of the correction. Param groups show it as `gsam_alpha`.
         adaptive: As in `fo.sam`.
         epsilon: As in `fo.sam`.
 
     Examples:
         >>> tx = fo.chain(fo.gsam(rho=0.1, alpha=0.2), fo.adamw(1e-3))
-
-    Zhuang et al., "Surrogate gap minimization improves sharpness-aware training", 2022.
     """
     return chain(gsam_ascent(rho, adaptive=adaptive, epsilon=epsilon), gsam_descent(alpha))

@@ -1,12 +1,14 @@
 """Multiplying by a number."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch import Tensor
 
-from .._core.fields import Hyper, NonNegative, is_number
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.transformation import Rule
+from .._rule.fields import Hyper, NonNegative, Traits, is_number
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._schedules.base import BuiltinSchedule
 
 
 @dataclass(frozen=True)
@@ -14,16 +16,20 @@ class scale(Rule):
     """Multiply by a factor: `step_size * g`.
 
     Args:
-        step_size: The factor, of either sign.
+        step_size: The factor, of either sign. Of several `scale`s in a chain, param groups show
+            the first.
 
     Examples:
         >>> halve = fo.scale(0.5)
     """
 
-    step_size: Hyper
+    step_size: Annotated[Hyper, Traits(yields_key=True)]
 
-    def _negates(self) -> bool:
-        return is_number(self.step_size) and self.step_size < 0
+    def _sign(self) -> int | None:
+        if is_number(self.step_size):
+            return -1 if self.step_size < 0 else 1
+        known = isinstance(self.step_size, BuiltinSchedule) and self.step_size._never_negative()
+        return 1 if known else None
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         return grad * s.step_size, {}
@@ -45,19 +51,17 @@ class scale_by_learning_rate(Rule):
     role = "rate"
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        return {"descent": -s.lr}
+        return {"minus_lr": -s.lr}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        return grad * s.descent, {}
+        return grad * s.minus_lr, {}
 
 
 @dataclass(frozen=True)
 class negate_if(Rule):
     """torch's `maximize` option, with which each ready-made optimizer begins."""
 
-    maximize: bool
-
-    _switch = "maximize"
+    maximize: Annotated[bool, Traits(off_at_zero=True)]
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         return -grad, {}

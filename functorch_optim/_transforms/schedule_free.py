@@ -6,11 +6,14 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from .._core.fields import Count, Decay, Hyper, NonNegative, Range
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import safe_divide, safe_sqrt
-from .._core.selectors import Mask
-from .._core.transformation import Rule
+from .._rule.fields import Count, Decay, Hyper, MaskedDecay, NonNegative, Range, Traits
+from .._rule.numerics import lerp, safe_divide, safe_sqrt
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._rule.transformation import GradientTransformation
+from .._trees.selectors import Mask
+from .._wrappers.chain import chain
+from .adam import second_moment
 
 ScheduleFreeBetas = tuple[Annotated[Hyper, Range(above=0, at_most=1)], Decay]
 
@@ -28,9 +31,10 @@ class scale_by_schedule_free(Rule):
 
     Args:
         lr: The learning rate.
-        betas: Where `y` lies between `z` and `x`, and the decay of the second moment `v`.
+        betas: Where `y` lies between `z` and `x`, and the decay rate of the second moment.
         eps: Keeps the denominator away from 0.
-        weight_decay: Decoupled decay.
+        weight_decay: Decoupled weight decay: each step also takes `lr * weight_decay` of the
+            weights.
         warmup_steps: The length of a linear warm-up from 0.
         weight_lr_power: How much less the warm-up counts in the mean.
         mask: The parameters to decay.
@@ -38,14 +42,15 @@ class scale_by_schedule_free(Rule):
     Examples:
         >>> tx = fo.scale_by_schedule_free(2.5e-3, warmup_steps=100)
 
-    Defazio et al., "The road less scheduled", 2024.
+    The authors' code is at github.com/facebookresearch/schedule_free.
     """
 
-    lr: NonNegative = 2.5e-3
+    # Optax weighs each z by the rate of the step after it.
+    lr: Annotated[NonNegative, Traits(with_next=True)] = 2.5e-3
     _: KW_ONLY
     betas: ScheduleFreeBetas = (0.9, 0.999)
     eps: NonNegative = 1e-8
-    weight_decay: NonNegative = 0.0
+    weight_decay: MaskedDecay = 0.0
     warmup_steps: Count = 0
     weight_lr_power: NonNegative = 2.0
     mask: Mask | None = None
@@ -53,32 +58,76 @@ class scale_by_schedule_free(Rule):
     role = "rate"
     # `blend` is the b1 with which the parameters were made, and so recovers x from them.
     leaf_scalars = {"step": 0, "max_lr": 0.0, "weight_sum": 0.0, "blend": 1.0}
-    _mask_zeroes = "weight_decay"
-    _looks_ahead = ("lr",)  # Optax weighs each z by the rate of the step after it
 
     def init_leaf(self, param: Tensor) -> LeafState:
         return {"z": param, "exp_avg_sq": torch.zeros_like(param)}
 
-    def _warm(self, lr: Tensor, count: Tensor) -> Tensor:
+    def _warmed_up(self, lr: Tensor, count: Tensor) -> Tensor:
         return lr * (count / self.warmup_steps).clamp(max=1) if self.warmup_steps else lr
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        step, (beta1, beta2) = s.step + 1, s.betas
-        max_lr = torch.maximum(s.max_lr, self._warm(s.next_lr, step))
+        t, (beta1, beta2) = s.step + 1, s.betas
+        max_lr = torch.maximum(s.max_lr, self._warmed_up(s.next_lr, t))
         weight = max_lr**s.weight_lr_power
-        kept = {"step": step, "max_lr": max_lr, "weight_sum": s.weight_sum + weight, "blend": beta1}
-        share = safe_divide(weight, kept["weight_sum"])
-        # y - z is b1 * (x - z), so y's step needs neither x nor a difference of two weights.
-        pull = beta1 * (1 - share) / s.blend - 1
-        moment = {"gain": 1 - beta2, "unbias": 1 / (1 - beta2**step)}
-        rate = self._warm(s.lr, s.step)
-        return {**kept, **moment, "descent": -rate, "pull": pull, "push": 1 - beta1 * (1 - share)}
+        share = safe_divide(weight, s.weight_sum + weight)  # of the new z in x
+        return {
+            "step": t,
+            "max_lr": max_lr,
+            "weight_sum": s.weight_sum + weight,
+            "blend": beta1,
+            "lr": self._warmed_up(s.lr, s.step),
+            "beta2": beta2,
+            "one_minus_beta2": 1 - beta2,
+            "correction": 1 / (1 - beta2**t),
+            # y - z is b1 * (x - z), so y's step needs neither x nor a difference of two weights.
+            "gap_weight": beta1 * (1 - share) / s.blend - 1,
+            "move_weight": 1 - beta1 * (1 - share),
+        }
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        v = torch.lerp(state["exp_avg_sq"], grad * grad, s.gain)
-        move = (grad / (safe_sqrt(v * s.unbias) + s.eps) + param * s.weight_decay) * s.descent
+        v = second_moment(grad, state, s)
+        move = (grad / (safe_sqrt(v * s.correction) + s.eps) + param * s.weight_decay) * -s.lr
         z = torch.where(s.step > 1, state["z"], param)
-        return (param - z) * s.pull + move * s.push, {"z": z + move, "exp_avg_sq": v}
+        return (param - z) * s.gap_weight + move * s.move_weight, {"z": z + move, "exp_avg_sq": v}
 
     def eval_leaf(self, state: LeafState, param: Tensor, s: Scalars) -> Tensor:
-        return torch.lerp(state["z"], param, 1 / s.blend)
+        return lerp(state["z"], param, 1 / s.blend)
+
+
+def schedule_free_adamw(
+    lr: NonNegative = 2.5e-3,
+    *,
+    betas: ScheduleFreeBetas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    warmup_steps: Count = 0,
+    weight_lr_power: NonNegative = 2.0,
+    mask: Mask | None = None,
+) -> GradientTransformation:
+    """Schedule-free AdamW, as in Optax: see `scale_by_schedule_free`.
+
+    Evaluate with `fo.eval_params`, or between the adapter's `eval()` and `train()`.
+
+    Args:
+        lr: The learning rate.
+        betas: Where `y` lies between `z` and `x`, and the decay rate of the second moment.
+        eps: Keeps the denominator away from 0.
+        weight_decay: Decoupled weight decay: each step also takes `lr * weight_decay` of the
+            weights.
+        warmup_steps: The length of a linear warm-up from 0.
+        weight_lr_power: How much less the warm-up counts in the mean.
+        mask: The parameters to decay.
+
+    Examples:
+        >>> tx = fo.schedule_free_adamw(2.5e-3, warmup_steps=100)
+    """
+    step = scale_by_schedule_free(
+        lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        warmup_steps=warmup_steps,
+        weight_lr_power=weight_lr_power,
+        mask=mask,
+    )
+    return chain(step)

@@ -1,16 +1,18 @@
 """Stages that end a chain, and work with the weights that the step is about to produce."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from .._core.chain import chain
-from .._core.fields import Fraction, PositiveCount
-from .._core.formula import LeafState, Scalars, Stepped
-from .._core.numerics import promote
-from .._core.selectors import Mask
-from .._core.transformation import GradientTransformation, Rule
+from .._rule.fields import Fraction, PositiveCount, Traits
+from .._rule.numerics import lerp, promote
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._rule.transformation import GradientTransformation
+from .._trees.selectors import Mask
+from .._wrappers.chain import chain
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class average_weights(Rule):
     """Keep a moving average of the weights, and leave the updates as they are.
 
     `a = decay * a + (1 - decay) * (w + u)`, from the first weights. Read it with
-    `fo.eval_params`, or with the adapter's `eval()`. Buffers are not averaged.
+    `fo.eval_params`, or with the adapter's `eval()`. Buffers are not averaged. The average also
+    follows a weight that gets no gradient.
 
     Args:
         decay: The average's decay. Param groups show it as `average_decay`.
@@ -27,21 +30,21 @@ class average_weights(Rule):
         >>> tx = fo.chain(fo.adamw(1e-3), fo.average_weights(0.999))
     """
 
-    decay: Fraction = 0.999
+    decay: Annotated[Fraction, Traits(group_key="average_decay")] = 0.999
 
     role = "weights"
+    needs_grad = False
     leaf_scalars = {"average_step": 0}
-    _keys = {"decay": "average_decay"}
 
     def init_leaf(self, param: Tensor) -> LeafState:
         return {"average": param}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        return {"average_step": s.average_step + 1, "gain": 1 - s.decay}
+        return {"average_step": s.average_step + 1, "one_minus_decay": 1 - s.decay}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         average = torch.where(s.average_step > 1, state["average"], param)
-        return grad, {"average": torch.lerp(average, param + grad, s.gain)}
+        return grad, {"average": lerp(average, param + grad, s.one_minus_decay)}
 
     def eval_leaf(self, state: LeafState, param: Tensor, s: Scalars) -> Tensor:
         return torch.where(s.average_step > 0, state["average"], param)
@@ -66,7 +69,7 @@ class sync_slow_weights(Rule):
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         slow = torch.where(s.lookahead_step > 1, state["slow_params"], param)
-        slow = torch.where(s.phase == 0, torch.lerp(slow, param + grad, s.slow_step_size), slow)
+        slow = torch.where(s.phase == 0, lerp(slow, param + grad, s.slow_step_size), slow)
         return torch.where(s.phase == 0, slow - param, grad), {"slow_params": slow}
 
 
@@ -79,10 +82,13 @@ def lookahead(
 
     The parameters are the fast weights, and the state `slow_params` holds the slow ones.
 
+    Args:
+        tx: The inner optimizer, with its learning rate.
+        sync_period: The number of its steps between two returns.
+        slow_step_size: The share of the way to keep.
+
     Examples:
         >>> tx = fo.lookahead(fo.radam(1e-3), sync_period=6)
-
-    Zhang et al., "Lookahead optimizer: k steps forward, 1 step back", 2019.
     """
     return chain(tx, sync_slow_weights(sync_period, slow_step_size))
 
@@ -105,14 +111,12 @@ class compensate_rounding(Rule):
         ...     w, state = step(torch.ones_like(w), state, w)
         >>> round(float(w), 2)
         0.9
-
-    Zamirai et al., "Revisiting BFloat16 training", 2020.
     """
 
     mask: Mask | None = None
 
     role = "weights"
-    _raw_param = True
+    raw_param = True
 
     def init_leaf(self, param: Tensor) -> LeafState:
         return {"compensation": torch.zeros_like(param)}

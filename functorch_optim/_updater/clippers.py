@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._core.fields import Field, Range, checked
-from .._core.formula import Scalars
-from .._core.numerics import promote
+from .._rule.fields import Field, Range, checked
+from .._rule.numerics import promote
+from .._rule.scalars import Scalars
 from .._transforms.clipping import adaptive_grad_clip
 
 ClipFn: TypeAlias = Callable[[list[Tensor], Any], object]
@@ -48,3 +48,8 @@ def clipper(clip_fn: str | ClipFn | None, clip_value: float | None) -> ClipFn | 
 
 def spares_head(clip: ClipFn | None) -> bool:
     return clip is _clip_units
+
+
+def picklable(clip: ClipFn | None) -> str | ClipFn | None:
+    """What `clipper` turns back into `clip`, with no private function in it."""
+    return "agc" if clip is _clip_units else clip

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from .._adapter.layout import params_of
+from .._adapter.draft import params_of
 from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
 from .._adapter.replay import MicroBatches, unsynced
-from .._core.chain import stages_without_leaves
-from .._core.transformation import GradientTransformation, check_transformation
-from .clippers import ClipFn, clipper, spares_head
-from .late_binding import EarlyBound
+from .._compat.late_binding import EarlyBound
+from .._plan.builder import stages_without_leaves
+from .._rule.transformation import GradientTransformation, require_transformation
+from .clippers import ClipFn, clipper, picklable, spares_head
 
 Result = TypeVar("Result")
 
@@ -174,7 +174,12 @@ class Updater:
         return sum(positive) / len(positive) if positive else 0.0
 
     def after_step(self, fn: Callable[..., Result], *args: Any) -> Result:
-        """Call `fn(*args)` now. It is the place for work that must follow a finished step."""
+        """Call a function now. It is the place for work that must follow a finished step.
+
+        Args:
+            fn: The function, whose result is returned.
+            *args: Its arguments.
+        """
         return fn(*args)
 
     def state_dict(self) -> dict[str, Any]:
@@ -183,7 +188,11 @@ class Updater:
         return {"optimizer": self.optimizer.state_dict(), **scaler}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load what `state_dict` returned. A scaler that the checkpoint lacks stays as it is."""
+        """Load a checkpoint. A scaler that the checkpoint lacks stays as it is.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+        """
         if "optimizer" not in state_dict:
             raise ValueError(
                 "An Updater's checkpoint has the key 'optimizer'. "
@@ -193,14 +202,27 @@ class Updater:
         if self.grad_scaler is not None and state_dict.get("grad_scaler"):
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Between steps, it names no private class."""
+        return {
+            **vars(self),
+            "_clip_fn": picklable(self._clip_fn),
+            "_batches": self._batches or None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        clip_fn = clipper(state["_clip_fn"], state["clip_value"])
+        vars(self).update(state, _clip_fn=clip_fn, _batches=state["_batches"] or MicroBatches())
+
 
 def _check_stateless(sam: GradientTransformation) -> None:
     """Beside a foreign optimizer, SAM has no step count and no say in the second gradient."""
-    check_transformation("sam=", sam)
+    require_transformation("sam=", sam)
     stages = stages_without_leaves(sam)
-    alone = [stage.formula.role for stage in stages] == ["ascent"]
-    settings = [s for stage in stages for column in stage.columns.values() for s in column.settings]
-    if not alone or stages[0].formula._period() != 1 or any(s.scheduled for s in settings):
+    alone = [stage.rule.role for stage in stages] == ["ascent"]
+    values = [value for stage in stages for own in stage.values.values() for value in own.distinct]
+    always = alone and stages[0].rule.ascent_due(torch.tensor(0)) is None
+    if not always or any(value.scheduled for value in values):
         raise ValueError(
             "sam= takes one fo.sam or fo.asam, without a schedule or every=. "
             "Put anything else in the chain of a fo.Optimizer."

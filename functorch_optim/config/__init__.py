@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from .._core.extras import require
+from .._compat.extras import require
+from .._compat.old_names import publish
 
 if not TYPE_CHECKING:
     require("config", "pydantic")
@@ -12,3 +13,5 @@ from ._native import from_config
 from ._registry import register_optimizer, register_schedule
 
 __all__ = ["dlk", "from_config", "genforce", "openocr", "register_optimizer", "register_schedule"]
+
+publish(globals())

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._core.chain import stages_without_leaves
-from .._core.fields import LIVE, Field
-from .._core.stage import split_name
-from .._core.transformation import GradientTransformation
-from .._grouping.groups import Group, times, with_groups
+from .._plan.builder import stages_without_leaves
+from .._plan.values import split_name
+from .._rule.fields import HYPERPARAMETER, Field
+from .._rule.transformation import GradientTransformation
+from .._wrappers.groups import Group, times, with_groups
 from ._patterns import selector
 from ._reading import GUESSED, convert, fail, inside, named_sections, placed, read, section, unknown
 
@@ -18,9 +18,9 @@ def grouped(
 ) -> GradientTransformation:
     """`rate` puts a group's own base rate under the config's schedule."""
     fields = {
-        stage.group_key(name): stage.formula._fields[split_name(name)[0]]
+        stage.group_key(name): stage.rule._fields[split_name(name)[0]]
         for stage in stages_without_leaves(tx)
-        for name in stage.shown()
+        for name in stage.listed()
     }
     groups = {}
     for name, entry, where in named_sections(value, "groups"):
@@ -47,13 +47,15 @@ def grouped(
 
 @dataclass(frozen=True)
 class _Multiple:
+    """A group's value in the form `{times: 10}`."""
+
     times: float
 
 
 def _type_of(field: Field) -> Any:
-    if field.parts:
-        return tuple[*map(_type_of, field.parts)]  # type: ignore[misc]
-    kind: Any = float if field.kind is LIVE else field.kind
+    if field.items:
+        return tuple[*map(_type_of, field.items)]  # type: ignore[misc]
+    kind: Any = float if field.kind is HYPERPARAMETER else field.kind
     if isinstance(kind, tuple):  # one of some names, which the stage checks
         return GUESSED
     return kind | None if field.optional else kind

@@ -1,18 +1,19 @@
 """The native config: a mapping that describes a whole chain."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._core.chain import chain, named, stages_without_leaves
-from .._core.fields import Field, Range, checked
-from .._core.formula import is_mask
-from .._core.selectors import Selector, compiled_regex
-from .._core.transformation import GradientTransformation
-from .._grouping.groups import DEFAULT
-from .._grouping.layer_decay import with_layer_decay
-from .._grouping.parts import freeze, partition
+from .._plan.builder import stages_without_leaves
+from .._rule.fields import HYPERPARAMETER, Field, Range, checked, field_of
+from .._rule.transformation import GradientTransformation
 from .._transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
+from .._trees.selectors import Selector, compiled_regex
+from .._wrappers.chain import chain, named
+from .._wrappers.groups import DEFAULT
+from .._wrappers.layer_decay import with_layer_decay
+from .._wrappers.partition import freeze, partition
 from ._groups import grouped
 from ._patterns import selector
 from ._reading import (
@@ -32,6 +33,8 @@ from ._schedules import Run, follows, schedule
 
 @dataclass(frozen=True)
 class _Config:
+    """The sections of a config, each still as it was typed."""
+
     optimizer: Any
     clip: Any = None
     sam: Any = None
@@ -45,6 +48,8 @@ class _Config:
 
 @dataclass(frozen=True)
 class _Part:
+    """One entry of the section `parts`."""
+
     match: Any
     optimizer: Any
     clip: Any = None
@@ -52,6 +57,8 @@ class _Part:
 
 @dataclass(frozen=True)
 class _LayerDecay:
+    """The section `layer_decay`."""
+
     decay: float
     embeddings: Any
     blocks: str
@@ -95,7 +102,7 @@ def from_config(
     with placed("sam"):
         tx: GradientTransformation = chain(*stages, step) if stages else step
     if config.groups is not None:
-        tx = grouped(tx, config.groups, lambda lr, where: _rate(config, run, lr, where))
+        tx = grouped(tx, config.groups, lambda lr, where: _own_rate(config, run, lr, where))
     if config.layer_decay is not None:
         layers = read(_LayerDecay, config.layer_decay, "layer_decay")
         embeddings = selector(layers.embeddings, "layer_decay.embeddings")
@@ -153,8 +160,9 @@ def _optimizer(
     if config.schedule is not None:
         if "lr" not in known:
             raise fail("schedule", f"cannot reach {where}, whose function has no `lr` argument.")
+        rate = _rate if where == "optimizer" else _own_rate
         if "lr" in values:
-            values["lr"] = _rate(config, run, values["lr"], inside(where, "lr"))
+            values["lr"] = rate(config, run, values["lr"], inside(where, "lr"))
         else:
             default = known["lr"].default
             lr = None if default is known["lr"].empty else default
@@ -163,13 +171,13 @@ def _optimizer(
     return tx
 
 
-def _rate(config: _Config, run: Run, lr: float, where: str) -> Any:
+def _rate(config: _Config, run: Run, lr: float, where: str, base: float | None = None) -> Any:
     """A base rate, under the config's schedule if there is one."""
     if config.schedule is None:
         return lr
     with placed(where):
         checked("the rate", lr, Field(float, Range(at_least=0)))
-    scheduled = schedule(config.schedule, "schedule", run, lr)
+    scheduled = schedule(config.schedule, "schedule", run, lr, base)
     if not follows(config.schedule, "schedule", lr):
         raise fail(
             where,
@@ -178,13 +186,30 @@ def _rate(config: _Config, run: Run, lr: float, where: str) -> Any:
     return scheduled
 
 
+def _own_rate(config: _Config, run: Run, lr: float, where: str) -> Any:
+    """The rate of a group or a part. The schedule's stated values were meant for the base rate."""
+    if lr == 0:
+        return lr
+    factory, given = OPTIMIZERS.split(config.optimizer, "optimizer")
+    default = getattr(parameters(factory).get("lr"), "default", None)
+    base = _arguments(factory, given, "optimizer").get("lr", default)
+    return _rate(config, run, lr, where, base if isinstance(base, int | float) else math.inf)
+
+
 def _arguments(factory: Callable[..., Any], given: Section, where: str) -> Section:
-    masks = [key for key in given if is_mask(key) and key in parameters(factory)]
+    known = parameters(factory)
+    masks = [key for key in given if key in known and _is_mask(key, known[key].annotation)]
     others = {key: value for key, value in given.items() if key not in masks}
     return {
         **arguments(factory, others, where),
         **{k: selector(given[k], inside(where, k)) for k in masks},
     }
+
+
+def _is_mask(name: str, annotation: Any) -> bool:
+    """An argument whose name ends in `mask` takes a pattern, unless it is annotated otherwise."""
+    kind = field_of(annotation).kind if name.endswith("mask") else None
+    return name == "mask" or kind not in (None, bool, int, float, str, HYPERPARAMETER)
 
 
 def _clip(value: Any, where: str) -> list[GradientTransformation]:
@@ -202,4 +227,4 @@ def _beside(sam: GradientTransformation, step: GradientTransformation) -> Gradie
 
 
 def _keys(tx: GradientTransformation) -> set[str]:
-    return {stage.group_key(name) for stage in stages_without_leaves(tx) for name in stage.shown()}
+    return {key for stage in stages_without_leaves(tx) for key in stage.group_keys()}

@@ -15,6 +15,8 @@ _WHERE = "lr_scheduler"
 
 
 class _Run(NamedTuple):
+    """The base rate and the lengths that every scheduler is built from."""
+
     lr: float
     epoch: int  # in steps
     total: int

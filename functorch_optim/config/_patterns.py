@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any
 
-from .._core.selectors import Selector, glob, min_ndim, regex
+from .._trees.selectors import Selector, glob, min_ndim, regex
 from ._reading import arguments, convert, fail, inside, placed, section
 
 _NOTHING = ~min_ndim(0)

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from torch import Tensor
 
-from .._core.fields import LIVE
-from .._core.trees import nearest
+from .._rule.fields import HYPERPARAMETER
+from .._trees.messages import nearest
 
 Result = TypeVar("Result")
 Section = dict[str, Any]
@@ -184,7 +184,7 @@ def _lenient(hint: Any) -> Any:
     if hint is GUESSED:
         return hint
     if origin is Annotated:
-        return _lenient(float if LIVE in inner[1:] else inner[0])
+        return _lenient(float if HYPERPARAMETER in inner[1:] else inner[0])
     if hint is float or hint is int:
         return Annotated[hint, before(_number)]
     if origin is Literal:

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import functorch_optim
 
-from .._core.fields import Schedule
-from .._core.transformation import GradientTransformation
+from .._rule.fields import Schedule
+from .._rule.transformation import GradientTransformation
 from ._reading import Section, fail, folded, inside, section, unknown
 
 OptimizerFactory = TypeVar("OptimizerFactory", bound=Callable[..., GradientTransformation])
@@ -18,22 +18,23 @@ def _key(name: object) -> str:
 
 
 class Registry:
-    """It starts with all that the package exports from one of its folders."""
+    """The functions that one section of a config can name: built-in ones, and registered ones.
 
-    def __init__(self, kind: str, folder: str) -> None:
-        self._kind = kind
-        exported = {name: getattr(functorch_optim, name) for name in functorch_optim.__all__}
-        self._built_in = {
-            name: value
-            for name, value in exported.items()
-            if getattr(value, "__module__", "").startswith(f"functorch_optim.{folder}")
+    The first release refused to register its own names. Any name that was added since may be in
+    use by a program, so there the registration wins.
+    """
+
+    def __init__(self, kind: str, reserved: str, added: str = "") -> None:
+        self._kind, self._reserved = kind, reserved.split()
+        names = [*self._reserved, *added.split()]
+        self._factories: dict[str, Callable[..., Any]] = {
+            name: getattr(functorch_optim, name) for name in sorted(names)
         }
-        self._factories: dict[str, Callable[..., Any]] = dict(self._built_in)
 
     def add(self, name: str, factory: Callable[..., Any]) -> None:
         if not (isinstance(name, str) and _key(name) and callable(factory)):
             raise ValueError(f'Register a name and a function, as in ("my_{self._kind}", build).')
-        if _key(name) in map(_key, self._built_in):
+        if _key(name) in map(_key, self._reserved):
             raise ValueError(f"{name!r} is a built-in {self._kind}. Choose another name.")
         others = {known: f for known, f in self._factories.items() if _key(known) != _key(name)}
         self._factories = {**others, name: factory}
@@ -57,9 +58,19 @@ class Registry:
         return self.find(name, inside(where, "name")), given
 
 
-OPTIMIZERS = Registry("optimizer", "_optimizers")
-SCHEDULES = Registry("schedule", "_schedules")
-SAM_VARIANTS = Registry("SAM variant", "_transforms.sam")
+OPTIMIZERS = Registry(
+    "optimizer",
+    reserved="adabelief adadelta adafactor adagrad adam adamax adamw adan ademamix asgd lamb lars "
+    "lion muon nadam novograd prodigy radam rmsprop rprop schedule_free_adamw sgd yogi",
+)
+SCHEDULES = Registry(
+    "schedule",
+    reserved="constant_schedule cosine_decay_schedule cosine_onecycle_schedule exponential_decay "
+    "inverse_sqrt_schedule join_schedules linear_onecycle_schedule linear_schedule "
+    "piecewise_constant_schedule polynomial_schedule sgdr_schedule warmup_cosine_decay_schedule "
+    "warmup_stable_decay_schedule",
+)
+SAM_VARIANTS = Registry("SAM variant", reserved="asam gsam sam")
 
 
 def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory:
@@ -67,6 +78,10 @@ def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory
 
     The function's arguments become the section's keys, and its annotations their types. It gets
     `no_decay` as `mask`, and a schedule as `lr`.
+
+    Args:
+        name: What configs call it, in any letter case.
+        factory: A function that returns a transformation. It is also what this returns.
 
     Examples:
         >>> from functorch_optim import config
@@ -84,6 +99,10 @@ def register_schedule(name: str, factory: ScheduleFactory) -> ScheduleFactory:
 
     The function's arguments become the section's keys. Called `peak_value`, `init_value` or
     `value`, one gets the optimizer's `lr`; called `total_steps`, the length of the run.
+
+    Args:
+        name: What configs call it, in any letter case.
+        factory: A function that returns a schedule. It is also what this returns.
 
     Examples:
         >>> from functorch_optim import config

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._core.fields import Schedule
+from .._rule.fields import Schedule
 from ._reading import Section, arguments, call, convert, fail, inside, parameters, unknown
 from ._registry import SCHEDULES
 
 _SCALES = ("peak_value", "init_value", "value")  # the first that a schedule has gets the rate
+_LEVELS = (*_SCALES, "end_value")
 _LENGTHS = ("total_steps", "decay_steps", "transition_steps")
 _ZERO_BY_DEFAULT = ("init_value", "end_value")
 
@@ -39,14 +40,23 @@ def _scale_of(factory: Callable[..., Any]) -> str | None:
     return next((name for name in _SCALES if name in parameters(factory)), None)
 
 
-def schedule(value: Any, where: str, run: Run, lr: float | None) -> Schedule:
+def schedule(
+    value: Any, where: str, run: Run, lr: float | None, base: float | None = None
+) -> Schedule:
+    """The schedule for the rate `lr`. For a group or a part, `base` is the optimizer's rate."""
     factory, given = SCHEDULES.split(value, where)
     known, scale = parameters(factory), _scale_of(factory)
     given = _in_steps(given, list(known), where, run)
     for name in [name for name in _nested(factory) if name in given]:
         parts = enumerate(convert(list[Any], given[name], inside(where, name)))
-        given[name] = [schedule(part, f"{where}.{name}[{i}]", run, lr) for i, part in parts]
+        given[name] = [schedule(part, f"{where}.{name}[{i}]", run, lr, base) for i, part in parts]
     values = arguments(factory, given, where)
+    if base is not None and lr is not None:
+        # A floor must not lift a slower group above its own peak. A value above the base rate is
+        # no floor, unless the schedule has a peak.
+        for name in [name for name in _LEVELS if isinstance(values.get(name), int | float)]:
+            if values[name] <= base or (scale == "peak_value" and name != scale):
+                values[name] = min(values[name], lr)
     if scale is not None and lr is not None:
         values.setdefault(scale, lr)
     for name in [n for n, p in known.items() if p.default is p.empty and n not in values]:

@@ -13,12 +13,19 @@ from ._reading import Section, convert, fail, folded, inside, section
 __all__ = ["build_optimizer"]
 
 _GROUPS = "optimizer_special_groups"
+_DEFAULTS = {"sgd": {"momentum": 0.9}, "adan": {"lr": 1e-3, "weight_decay": 0.02}}
 
 
 def build_optimizer(
     kind: str, config: Mapping[str, Any], model: nn.Module, *, compile: bool = False
 ) -> Optimizer:
     """The optimizer `kind`, with the special groups in their `order` and the default group last.
+
+    Args:
+        kind: The optimizer's name, such as `adamw`, `sgd` or `adan`.
+        config: Its arguments, with dlk's `name` and `optimizer_special_groups`.
+        model: The model, whose `named_parameters()` the patterns match.
+        compile: As in `fo.Optimizer`.
 
     Examples:
         >>> from functorch_optim.config import dlk
@@ -30,7 +37,7 @@ def build_optimizer(
     """
     given = torch_arguments(section(config, "config"))
     default_name, special = given.pop("name", "default"), _special_groups(given.pop(_GROUPS, {}))
-    defaults = {"momentum": 0.9} if folded(kind) == "sgd" else {}
+    defaults = _DEFAULTS.get(folded(kind), {})
     # Suffixed, because dlk lets a group be called "default" too.
     groups = {f"{name} " if name == "default" else name: group for name, group in special.items()}
     tx = from_config({"optimizer": {**defaults, **given, "name": kind}, "groups": groups})

@@ -19,6 +19,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {"sgd": {"momentum": 0.9}, "adam": {"raw_
 
 @dataclass(frozen=True)
 class _Rates:
+    """The keys that all of GenForce's optimizers share."""
+
     base_lr: float
     base_wd: float = 0.0
     bias_lr_multiplier: float = 1.0
@@ -29,6 +31,11 @@ def build_optimizer(
     config: Mapping[str, Any], model: nn.Module, *, compile: bool = False
 ) -> Optimizer:
     """SGD or TensorFlow's Adam, with one param group a parameter and multipliers for biases.
+
+    Args:
+        config: GenForce's `opt_type`, `base_lr` and the optimizer's other keys.
+        model: The model.
+        compile: As in `fo.Optimizer`.
 
     Examples:
         >>> from functorch_optim.config import genforce
@@ -61,6 +68,11 @@ def build_optimizers(
 
     Empty entries are skipped. A name that has an optimizer already, or no model, raises
     `AttributeError`, and nothing is added.
+
+    Args:
+        opt_config: For each model's name, a config for `build_optimizer`.
+        runner: An object with the dicts `models` and `optimizers`.
+        compile: As in `fo.Optimizer`.
     """
     wanted = {name: config for name, config in (opt_config or {}).items() if name and config}
     for name in wanted:

@@ -29,6 +29,14 @@ def build_optimizer(
     `warmup_epoch` counts epochs in every schedule. OpenOCR itself counts it in steps in `StepLR`
     and `MultiStepLR`.
 
+    Args:
+        optim_config: The torch class's `name`, its arguments, and `filter_bias_and_bn`.
+        lr_scheduler_config: The schedule's `name` and its keys.
+        epochs: The length of the run.
+        step_each_epoch: The number of batches in an epoch.
+        model: The model, or its parameters.
+        compile: As in `fo.Optimizer`.
+
     Examples:
         >>> from functorch_optim.config import openocr
         >>> optimizer, scheduler = openocr.build_optimizer(

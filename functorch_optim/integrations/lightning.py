@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
 from .._adapter.replay import MicroBatches
-from .._core.extras import require
+from .._compat.extras import require
 
 if not TYPE_CHECKING:
     require("lightning", "lightning")
@@ -33,6 +33,13 @@ class SAMCallback(Callback):
     def __init__(self) -> None:
         self._batches = MicroBatches()
         self._ends_step = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning pickles callbacks to start its processes, before there is any micro-batch."""
+        return {**vars(self), "_batches": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _batches=MicroBatches())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:

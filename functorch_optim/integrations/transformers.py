@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
 from .._adapter.replay import MicroBatches
-from .._core.extras import require
+from .._compat.extras import require
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "accelerate")

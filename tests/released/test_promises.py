@@ -17,8 +17,14 @@ from .record import DATA, STEPS, parameters
 
 RELEASES = sorted(path.name.partition(".")[0] for path in DATA.glob("*.signatures.json"))
 # The only results that may differ from a release. docs/upgrading.md names each of them.
-CORRECTED_CHAINS = {}
-CORRECTED_DEFAULTS = {}
+CORRECTED_CHAINS = {"ec0e725": {"adan", "adan, scheduled and decayed", "decay before adan"}}
+CORRECTED_DEFAULTS = {
+    "ec0e725": {
+        ("functorch_optim.adan", "eps_root"),
+        ("functorch_optim.scale_by_adan", "eps_root"),
+        ("functorch_optim.asam", "bias_mask"),
+    }
+}
 
 
 @functools.cache

@@ -1,0 +1,210 @@
+"""The one reader of param groups, which keeps the plan's table in line with them."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch_private import version
+from .._engine.storage import param_form
+from .._plan.plan import Plan
+from .._plan.stage import Stage
+from .._plan.values import Value, split_name
+from .._rule.fields import Field, checked, is_number
+from .._rule.transformation import GradientTransformation
+from .._trees.structure import is_tree
+from .draft import Draft, ParamGroup, params_of
+from .groups import TWO_SCHEDULES
+
+
+class Source(NamedTuple):
+    """A place in the param groups."""
+
+    group: int
+    key: str
+    place: int | None  # within a tuple such as `betas`
+
+
+class _Watch(NamedTuple):
+    """The field that a place in the param groups sets, and its value when the plan was made."""
+
+    field: Field
+    value: Value
+
+
+def _read(groups: Sequence[ParamGroup], source: Source) -> Any:
+    value = groups[source.group][source.key]
+    return value if source.place is None else value[source.place]
+
+
+def _write(groups: Sequence[ParamGroup], source: Source, value: Any) -> None:
+    group = groups[source.group]
+    if source.place is not None:
+        value = tuple(value if i == source.place else x for i, x in enumerate(group[source.key]))
+    group[source.key] = value
+
+
+def _checked(source: Source, value: Any, field: Field) -> Any:
+    where = f"param_groups[{source.group}][{source.key!r}]"
+    if field.is_hyperparameter and (callable(value) or is_tree(value)):
+        raise ValueError(
+            f"{where} must be a number or a tensor. Put a schedule or a tree in the chain, "
+            "with fo.with_groups for a part of the model."
+        )
+    if field.is_hyperparameter and is_number(value) and -1e-12 < value < 0:
+        return 0.0  # a scheduler's rounding on its way to 0
+    return checked(where, value, field)
+
+
+class GroupReader:
+    """A plan whose values are those of an optimizer's param groups.
+
+    `refresh` carries changed numbers into the plan's table. In the other direction,
+    `show_schedules` writes into the groups what the chain's own schedules will give next.
+    """
+
+    def __init__(
+        self,
+        tx: GradientTransformation,
+        module: nn.Module | None,
+        groups: Sequence[ParamGroup],
+        has_state: Callable[[Tensor], bool],
+    ) -> None:
+        self.draft = draft = Draft(tx, groups, module)
+        self.params = params_of(groups)
+        self.form = param_form(self.params)
+        self._sizes = [len(group["params"]) for group in groups]
+        # Parameters that torch has frozen take no memory until they get a gradient.
+        idle = [not (p.requires_grad or p.grad is not None or has_state(p)) for p in self.params]
+        frozen = draft.builder.frozen
+        self._idle = [i for i, is_idle in enumerate(idle) if is_idle and not frozen[i]]
+        draft.builder.freeze([*idle, *frozen[len(idle) :]])
+        self._watches: dict[Source, _Watch] = {}
+        stages = [self._from_groups(stage, groups) for stage in draft.stages]
+        self._check_unread(groups)
+        self.plan = Plan(draft.builder, stages)
+        self._sources = list(self._watches)
+        self._places = {source: i for i, source in enumerate(self._sources)}
+        rows = [row for row in self.plan.table.rows if row.value.scheduled and not row.value.ahead]
+        self._scheduled = {row.value.source: row for row in rows if row.value.source is not None}
+        self._seen = [_read(groups, source) for source in self._sources]
+        self._on_device: dict[Source, tuple[Tensor, int]] = {}
+
+    def _from_groups(self, stage: Stage, groups: Sequence[ParamGroup]) -> Stage:
+        """The stage with each group's own values in place of the chain's."""
+        values, group_of = dict(stage.values), self.draft.group_of
+        owners = [self.draft.owners(i) for i in range(len(group_of))] if stage.listed() else []
+        for name in stage.listed():
+            key = stage.group_key(name)
+            own = [g if owners[i].get(key) is stage else None for i, g in enumerate(group_of)]
+            own += [None] * (len(stage.members) - len(own))
+            values[name] = values[name].refined(
+                own, functools.partial(self._watch, groups, stage, name)
+            )
+        return stage._replace(values=values)
+
+    def _watch(
+        self, groups: Sequence[ParamGroup], stage: Stage, name: str, value: Value, group: int
+    ) -> Value:
+        key, (field_name, place) = stage.group_key(name), split_name(name)
+        source, field = Source(group, key, place), stage.values[name].field
+        if key not in groups[group]:
+            raise ValueError(f"param_groups[{group}] lacks {key!r}. Use add_param_group.")
+        whole, given = stage.rule._fields[field_name], groups[group][key]
+        if place is not None and not (is_tree(given) and len(given) == len(whole.items)):
+            checked(f"param_groups[{group}][{key!r}]", given, whole)
+        if field.is_option or not value.scheduled:
+            value = Value(
+                _checked(source, _read(groups, source), field), leaf_scale=value.leaf_scale
+            )
+        self._watches[source] = _Watch(field, value)
+        return value._replace(source=source)
+
+    def _check_unread(self, groups: Sequence[ParamGroup]) -> None:
+        for i, group in enumerate(groups):
+            unread = group.get("maximize") and (i, "maximize", None) not in self._watches
+            if unread and group["params"]:
+                raise ValueError(
+                    f"param_groups[{i}] sets maximize=True, but no stage reads it. "
+                    "Begin the chain with fo.scale(-1)."
+                )
+
+    def refresh(self, groups: Sequence[ParamGroup]) -> bool:
+        """Read the groups into the table. False means that they need a new plan."""
+        sizes = [len(group["params"]) for group in groups]
+        if sizes != self._sizes or not all(map(operator.is_, params_of(groups), self.params)):
+            return False
+        if any(self.params[i].grad is not None for i in self._idle):
+            return False
+        try:
+            now = [groups[g][k] if p is None else groups[g][k][p] for g, k, p in self._sources]
+        except (KeyError, IndexError, TypeError):
+            return False
+        self._check_unread(groups)
+        if all(map(operator.is_, now, self._seen)):
+            return True
+        changed = {}
+        for source, given, seen in zip(self._sources, now, self._seen, strict=True):
+            if given is not seen and source not in self._scheduled:
+                field, old = self._watches[source]
+                new = Value(_checked(source, given, field))
+                if field.traits.off_at_zero and new.is_zero != old.is_zero:
+                    return False
+                structural = field.is_option or field.traits.same_for_all
+                if structural and (isinstance(new.given, Tensor) or new.given != old.given):
+                    return False
+                changed[source] = new.given
+        if changed:
+            self.plan.table.assign(changed)
+        self._seen = now
+        return True
+
+    def next_values(self, counts: Mapping[str, Tensor]) -> dict[Source, Tensor]:
+        """What each scheduled hyperparameter will be at the next step."""
+        known: dict[tuple[int, str], Tensor] = {}
+        values = {}
+        for source, (value, clock, _, _) in self._scheduled.items():
+            key = id(value.given), clock
+            if key not in known:
+                count = counts[clock] if clock in counts else torch.tensor(0, device="cpu")
+                known[key] = value.unscaled(count, count.device)
+            values[source] = value.scaled(known[key], for_groups=True)
+        return values
+
+    def show_schedules(
+        self, groups: Sequence[ParamGroup], counts: Mapping[str, Tensor], shown: dict[Source, Any]
+    ) -> None:
+        for source, value in self.next_values(counts).items():
+            if value.device.type == "cpu":
+                shown[source] = float(value)
+            else:
+                # Reading it would wait for the GPU. One lasting tensor also suits CUDA graphs.
+                home = (
+                    self._on_device[source][0].copy_(value)
+                    if source in self._on_device
+                    else value.clone()
+                )
+                shown[source], self._on_device[source] = home, (home, version(home))
+            self._seen[self._places[source]] = shown[source]
+            _write(groups, source, shown[source])
+
+    def check_schedules(
+        self,
+        groups: Sequence[ParamGroup],
+        counts: Mapping[str, Tensor],
+        shown: Mapping[Source, Any],
+    ) -> None:
+        """Raise if something else has written to a value that the chain schedules."""
+        for source in self._scheduled:
+            value = _read(groups, source)
+            home, written = self._on_device.get(source, (None, None))
+            if value is shown.get(source) and (home is None or version(home) == written):
+                continue
+            expected = float(self.next_values(counts)[source])
+            if not math.isclose(float(value), expected, rel_tol=1e-6):
+                other = f"something else set it to {float(value):g} in place of {expected:g}"
+                raise ValueError(TWO_SCHEDULES.format(key=source.key, other=other))

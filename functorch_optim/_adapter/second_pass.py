@@ -1,0 +1,175 @@
+"""SAM's second pass in a classic loop."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from .._engine.sharding import local, whole
+from .._step.objective import moved
+from .draft import params_of
+from .replay import RandomState, buffers_kept, reshard
+from .state import AdapterState
+
+NO_SECOND_GRADIENT = (
+    "The chain has SAM, which needs a second gradient. Call step(closure), or run the forward and "
+    "backward pass again inside `with optimizer.second_pass():` before step(). For Lightning and "
+    "the transformers Trainer, see functorch_optim.integrations."
+)
+_NOTHING_COMPUTED = (
+    "SAM's second pass computed no gradient. The closure, or the body of second_pass(), must run "
+    "the forward pass again and call backward()."
+)
+_ACCUMULATED = (
+    "The closure added to gradients from before it, which SAM's second pass cannot repeat. Call "
+    "zero_grad() in the closure and run all micro-batches there, or use fo.Updater. In Lightning, "
+    "add the callback from functorch_optim.integrations.lightning."
+)
+
+
+class Passes:
+    """The adapter's objective: the user's own forward and backward pass, made once more.
+
+    It also knows whether that has been done for the gradients that the parameters hold now.
+    """
+
+    def __init__(self, adapter: AdapterState) -> None:
+        self._adapter = adapter
+        self._second: tuple[Tensor, weakref.ref[Tensor]] | None = None
+        self.first_draws: RandomState | None = None
+        self.running = False
+
+    @property
+    def done(self) -> bool:
+        # By the gradient's identity: a scaler may skip the step, and model.zero_grad() follow.
+        if self._second is None:
+            return False
+        param, grad = self._second
+        return param.grad is not None and param.grad is grad()
+
+    def forget(self) -> None:
+        self._second = None
+
+    def record_draws(self, optimizer: torch.optim.Optimizer) -> None:
+        self.first_draws = RandomState([p.device for p in params_of(optimizer.param_groups)])
+
+    def run_closure(
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any],
+        extras: Mapping[str, Any],
+    ) -> Any:
+        """Call the closure, and again at the perturbed weights unless it saw to that itself."""
+        params = params_of(optimizer.param_groups)
+        self.record_draws(optimizer)
+        with torch.enable_grad():
+            with _accumulation_watch(params) as accumulated:
+                loss = closure()
+            idle = all(param.grad is None for param in params)
+            if not (self.done or idle) and self._adapter.prepare(optimizer)[0].due():
+                if accumulated:
+                    raise ValueError(_ACCUMULATED)
+                with self.second(optimizer, extras):
+                    closure()
+        return loss
+
+    @contextlib.contextmanager
+    def second(
+        self,
+        optimizer: torch.optim.Optimizer,
+        extras: Mapping[str, Any],
+        scaler: GradScaler | None = None,
+        adjust: Callable[[], None] | None = None,
+        module: nn.Module | None = None,
+    ) -> Iterator[bool]:
+        """`adjust` may change the first gradients once they are unscaled."""
+        params = params_of(optimizer.param_groups)
+        if self.running or (self.done and scaler is None):
+            raise ValueError(
+                "A step has one second pass. With accumulation, run all micro-batches first, and "
+                "then all of them again inside one second_pass()."
+            )
+        if all(param.grad is None for param in params):
+            raise ValueError("second_pass() needs the first gradient: call backward() before it.")
+        engine, grads = self._adapter.prepare(optimizer)
+        needed = engine.due()
+        module = self._adapter.module if module is None else module
+        draws, self.first_draws, self._second = self.first_draws, None, None
+        overflow, unused = None, []
+        with contextlib.ExitStack() as stack:
+            self.running = True
+            stack.callback(setattr, self, "running", False)
+            if needed:
+                if scaler is not None and scaler.is_enabled():
+                    overflow = _unscale(params, scaler)
+                if adjust is not None:
+                    adjust()
+                    engine, grads = self._adapter.prepare(optimizer)
+                stack.callback(reshard, module)
+                self._adapter.load_plain(engine, extras)
+                stack.enter_context(moved(engine, grads))
+                reshard(module)
+            else:
+                unused = [param.grad for param in params]
+            del grads
+            stack.enter_context(buffers_kept(module))
+            if draws is not None:
+                stack.enter_context(draws.replayed())
+            for param in params:
+                param.grad = None
+            yield needed
+        if all(param.grad is None for param in params):
+            if needed:
+                raise ValueError(_NOTHING_COMPUTED)
+            for param, grad in zip(params, unused, strict=True):
+                param.grad = grad
+        witness = max((p for p in params if p.grad is not None), key=Tensor.numel)
+        assert witness.grad is not None
+        if overflow is not None:
+            # The scaler looks only at the second gradient, so the first one's overflow joins it.
+            with torch.no_grad():
+                local(witness.grad).add_(overflow.to(witness.grad.device))
+        self._second = witness, weakref.ref(witness.grad)
+
+
+def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:
+    """Unscale the gradients, and return NaN if they overflowed, or else 0.
+
+    `scaler.unscale_` may be called only once a step, and that call belongs to the second gradient.
+    """
+    grads = [param.grad for param in params if param.grad is not None]
+    with torch.no_grad():
+        scale = scaler.scale(torch.ones((), device=grads[0].device))
+        for grad in grads:
+            local(grad).div_(scale.to(grad.device))
+        overflow = whole(torch.nn.utils.get_total_norm(grads)) * 0
+        for grad in grads:  # some losses raise on the NaN weights that these would make
+            local(grad).nan_to_num_(0.0, 0.0, 0.0)
+        return overflow
+
+
+@contextlib.contextmanager
+def _accumulation_watch(params: Sequence[Tensor]) -> Iterator[list[bool]]:
+    """Gives a list that is not empty if a backward pass added to an older, nonzero gradient."""
+    stale = [p for p in params if p.grad is not None and p.requires_grad and p.numel()]
+    found: list[bool] = []
+
+    def watch(param: Tensor) -> Any:
+        first = [True]
+
+        def before_accumulating(_: Tensor) -> None:
+            if first and first.pop() and param.grad is not None and bool(param.grad.any()):
+                found.append(True)
+
+        return param.register_hook(before_accumulating)  # type: ignore[no-untyped-call]
+
+    handles = [watch(param) for param in stale[:1] + stale[1:][-1:]]
+    try:
+        yield found
+    finally:
+        for handle in handles:
+            handle.remove()

@@ -1,0 +1,76 @@
+"""Every use of a private torch name. `tests/compat/test_torch_private.py` pins each one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+WRAPPER_SEGMENTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors in one call, and on a GPU in few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def inside_func_transform() -> bool:
+    """Whether `torch.func.grad`, `vmap` or one of their kin is running."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """The backend that `torch.compile` uses by default."""
+    compiled: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")(graph, examples)
+    return compiled
+
+
+def mark_dynamic(tensor: Tensor, dims: Sequence[int]) -> None:
+    """Ask the compiler not to specialise on these sizes."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def version(tensor: Tensor) -> int:
+    """A number that every in-place write raises."""
+    return int(tensor._version)
+
+
+def is_fsdp1_piece(param: Tensor) -> bool:
+    """Whether FSDP1 has flattened this parameter."""
+    return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
+
+
+def is_efficient_zero(tensor: Tensor) -> bool:
+    """Whether this is one of autograd's zero tensors, which have a shape but no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def is_registered_container(value: Any) -> bool:
+    """Whether `torch.func` looks inside this value, as it does inside a registered dataclass."""
+    return type(value) in _pytree.SUPPORTED_NODES
+
+
+def open_container(value: Any) -> tuple[list[Any], list[Any], Any]:
+    """A registered container's keys, its children, and what `close_container` needs of it."""
+    node = _pytree.SUPPORTED_NODES[type(value)]
+    children, context = node.flatten_fn(value)
+    if node.flatten_with_keys_fn is None:
+        return list(range(len(children))), list(children), context
+    return [_key(entry) for entry, _ in node.flatten_with_keys_fn(value)[0]], children, context
+
+
+def _key(entry: Any) -> Any:
+    if isinstance(entry, _pytree.GetAttrKey):
+        return entry.name
+    if isinstance(entry, _pytree.MappingKey):
+        return entry.key
+    return entry.idx if isinstance(entry, _pytree.SequenceKey) else entry
+
+
+def close_container(kind: type, children: list[Any], context: Any) -> Any:
+    """The container that `open_container` took apart, with other children."""
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)

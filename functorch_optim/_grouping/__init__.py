@@ -1,1 +1,0 @@
-"""Different treatment for different parameters."""

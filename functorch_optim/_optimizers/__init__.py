@@ -1,1 +1,0 @@
-"""Ready-made optimizers: each is a short chain."""

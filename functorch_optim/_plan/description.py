@@ -1,0 +1,186 @@
+"""A table of what a chain does to each parameter."""
+
+import html
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._rule.transformation import GradientTransformation, require_transformation
+from .._rule.ways import Judge
+from .._trees.leaves import Leaves, leaves_of
+from .._trees.names import aliases_in
+from .builder import PlanBuilder
+from .plan import Plan
+from .stage import Stage
+
+_MOST_LINES = 60
+_HEADER = ("name", "shape", "values", "group", "lr", "decay", "stages")
+
+
+class Row(NamedTuple):
+    """One parameter's line in the table."""
+
+    name: str
+    shape: tuple[int, ...]
+    size: int
+    group: str
+    lr: str
+    decay: str
+    stages: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    """What `describe` returns. It prints as text, and shows as a table in a notebook."""
+
+    rows: tuple[Row, ...]
+    full: bool
+    ways: tuple[str, ...] = ()
+
+    def _lines(self) -> list[tuple[str, ...]]:
+        """A line for each parameter, or for as few alike as keep the table short."""
+        likenesses: list[Callable[[Row], Hashable]] = [
+            lambda row: row,
+            lambda row: (_starred(row.name), row[1:]),
+            lambda row: row[3:],
+        ]
+        for likeness in likenesses:
+            alike: dict[Hashable, list[Row]] = {}
+            for row in self.rows:
+                alike.setdefault(likeness(row), []).append(row)
+            lines = [_line(rows) for rows in alike.values()]
+            if self.full or len(lines) <= _MOST_LINES:
+                return lines
+        half = _MOST_LINES // 2
+        gap = (f"... {len(lines) - 2 * half} more lines", *[""] * (len(_HEADER) - 1))
+        return [*lines[:half], gap, *lines[-half:]]
+
+    def _totals(self) -> list[str]:
+        def total(title: str, rows: Sequence[Row]) -> str:
+            tensors = "1 tensor" if len(rows) == 1 else f"{len(rows):,} tensors"
+            return f"{title}: {tensors}, {sum(row.size for row in rows):,} values"
+
+        groups = dict.fromkeys(row.group for row in self.rows if row.group != "-")
+        shares = {f"group {g}": [row for row in self.rows if row.group == g] for g in groups}
+        shares = dict(list(shares.items())[:10])
+        shares["decayed"] = [row for row in self.rows if row.decay not in ("-", "0")]
+        shares["frozen"] = [row for row in self.rows if row.stages == ("frozen",)]
+        totals = [total("total", self.rows), *[total(*item) for item in shares.items() if item[1]]]
+        folded = len(self._lines()) < len(self.rows)
+        return totals + (["Like rows are folded: pass full=True for all."] if folded else [])
+
+    def __repr__(self) -> str:
+        lines = [_HEADER, *self._lines()]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, tuple("-" * width for width in widths))
+        aligns = [str.rjust if title == "values" else str.ljust for title in _HEADER]
+        table = [
+            "  ".join(align(cell, w) for align, cell, w in zip(aligns, line, widths, strict=True))
+            for line in lines
+        ]
+        return "\n".join([*map(str.rstrip, table), "", *self._totals(), "", *self.ways])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            inner = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
+            return f"<tr>{''.join(inner)}</tr>"
+
+        body = "".join(row("td", line) for line in self._lines())
+        totals, ways = ("<br>".join(map(html.escape, t)) for t in (self._totals(), self.ways))
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'  # a $ in a name is not a formula
+            f"<table><thead>{row('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
+            f"<p>{totals}</p><p>{ways}</p></div>"
+        )
+
+
+def _starred(name: str) -> str:
+    return re.sub(r"\d+(?=\.|$)", "*", name)
+
+
+def _line(rows: Sequence[Row]) -> tuple[str, ...]:
+    first = rows[0]
+    name, shape = first.name, "x".join(map(str, first.shape)) or "scalar"
+    if len({_starred(row.name) for row in rows}) > 1:
+        name = f"{name} and {len(rows) - 1} more"
+    elif len(rows) > 1:
+        name = f"{_starred(name)} ({len(rows)})"
+    shape = shape if all(row.shape == first.shape for row in rows) else "various"
+    size = f"{sum(row.size for row in rows):,}"
+    return name, shape, size, first.group, first.lr, first.decay, " > ".join(first.stages)
+
+
+def _value(plan: Plan, name: str, leaf: int) -> str:
+    shown = []
+    for stage in [stage for stage in plan.route(leaf) if name in stage.values]:
+        if stage.values[name].field.is_option:
+            shown.append(str(stage.values[name].of(leaf).given))
+            continue
+        value = plan.table.value(stage, name, leaf)
+        factor = float(value.scaled(1.0))
+        if value.scheduled and factor:
+            shown.append("schedule" if factor == 1 else f"{factor:.4g} x schedule")
+        else:
+            shown.append(f"{factor and factor * float(value.given):.4g}")
+    return ", ".join(shown) or "-"
+
+
+def _ways(plan: Plan, stage: Stage) -> list[str]:
+    """How `make_step` and the adapter run a stage, and why. It may differ between leaves."""
+    if stage.plain is not None:
+        return ["whole trees, uncompiled (is a pair of plain functions)"]
+    judges, tensors = list(map(Judge, stage.variants)), plan.leaves.tensors
+    forms = {
+        (stage.variant[i], tensors[i].shape, tensors[i].dtype): i for i in stage.member_leaves()
+    }
+    verdicts = [
+        judges[stage.variant[i]].verdict(tensors[i], plan.state_specs(stage, i))
+        for i in forms.values()
+    ]
+    return list(dict.fromkeys(f"{verdict.way.value} ({verdict.reason})" for verdict in verdicts))
+
+
+def describe(tx: GradientTransformation, params: Any, *, full: bool = False) -> Description:
+    """A table of each parameter's group, rate, decay and stages, to print or show in a notebook.
+
+    Below it stands the way that each stage takes in `fo.make_step` and `fo.Optimizer`, and why.
+
+    Args:
+        tx: The transformation.
+        params: A tree of tensors, or a module, which is named as `fo.Optimizer` would name it.
+        full: Keep one line a parameter, however many there are. Otherwise like rows of a large
+            model are folded.
+
+    Examples:
+        >>> fo.describe(fo.sgd(0.1, weight_decay=0.01, mask=fo.min_ndim(2)), torch.nn.Linear(3, 2))
+        name    shape  values  group  lr   decay  stages
+        ------  -----  ------  -----  ---  -----  --------------------------------------------
+        weight  2x3         6  -      0.1  0.01   add_decayed_weights > scale_by_learning_rate
+        bias    2           2  -      0.1  -      scale_by_learning_rate
+        <BLANKLINE>
+        total: 2 tensors, 8 values
+        decayed: 1 tensor, 6 values
+        <BLANKLINE>
+        add_decayed_weights: fused (is elementwise)
+        scale_by_learning_rate: fused (is elementwise)
+    """
+    require_transformation("describe", tx)
+    if isinstance(params, nn.Module):
+        aliases = aliases_in(params)
+        names = tuple(own[0] for own in aliases.values())
+        builder = PlanBuilder(Leaves(names, list(aliases), tuple(map(tuple, aliases.values()))))
+        builder.freeze([not param.requires_grad for param in aliases])
+    else:
+        builder = PlanBuilder(leaves_of(params))
+    plan = Plan(builder, builder.stages(tx))
+    rows = []
+    for i, (name, param) in enumerate(zip(plan.leaves.names, plan.leaves.tensors, strict=True)):
+        stages = ("frozen",) if plan.frozen[i] else tuple(stage.title for stage in plan.route(i))
+        lr, decay = _value(plan, "lr", i), _value(plan, "weight_decay", i)
+        group = plan.labels[i] or "-"
+        rows.append(Row(name, tuple(param.shape), param.numel(), group, lr, decay, stages))
+    ways = [f"{stage.title}: {way}" for stage in plan.stages for way in _ways(plan, stage)]
+    return Description(tuple(rows), full, tuple(dict.fromkeys(ways)))

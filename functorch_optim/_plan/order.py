@@ -1,0 +1,150 @@
+"""Finding chains that are certainly wrong: bad orders, no descent, and keys that stages share."""
+
+import warnings
+from collections.abc import Sequence
+
+from .stage import Stage
+
+
+def check_route(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> None:
+    """Check the stages that one leaf passes through, given the tensors that each keeps for it."""
+    for i, later in enumerate(route):
+        for j, earlier in enumerate(route[:i]):
+            waived = any(chain in later.waivers for chain in earlier.waivers)
+            reason = _impossible(earlier, later) or (None if waived else _wrong(route, j, i))
+            if reason is not None:
+                raise ValueError(reason)
+    _check_keys(route, state_keys)
+
+
+def _impossible(earlier: Stage, later: Stage) -> str | None:
+    if later.rule.role != "ascent":
+        return None
+    if earlier.rule.role == "ascent":
+        return f"A chain takes one SAM stage, but has {earlier.title} and {later.title}. Drop one."
+    if earlier.rule.role == "gate" and not earlier.rule.needs_grad:
+        gate = earlier.name
+        return (
+            f"{later.title} cannot stand inside or after {gate}: its second gradient belongs "
+            f"to one micro-batch. Write chain({later.title}, {gate}(...)) for SAM on each "
+            "micro-batch, or accumulate with fo.Updater."
+        )
+    return None
+
+
+def _negates(stage: Stage) -> bool:
+    return stage.rule._sign() == -1
+
+
+def _flips(route: Sequence[Stage], i: int) -> bool:
+    """Whether stage `i` turns gradients into steps. A sign change before another does not."""
+    if route[i].rule.role == "rate":
+        return True
+    return _negates(route[i]) and not any(_negates(stage) for stage in route[i + 1 :])
+
+
+def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
+    earlier, later = route[j], route[i]
+    role = later.rule.role
+    waiver = " Pass check=False to chain if you mean it."
+    if earlier.rule.role == "rate" and _negates(later):
+        return (
+            f"{later.title} after {earlier.title} flips the sign twice, so the loss would rise. "
+            f"Keep one of them: a ready-made optimizer already applies its rate.{waiver}"
+        )
+    if earlier.rule.role == "ascent" and later.switch == "maximize":
+        if later.disabled:
+            return None
+        return (
+            f"maximize=True after {earlier.title} would perturb the weights the wrong way. "
+            f"Write chain(scale(-1), {earlier.title}, ...) instead.{waiver}"
+        )
+    harms = {
+        "decay": "makes the weights grow",
+        "optimizer": "cancels the learning rate",
+        "ascent": "perturbs the weights downhill",
+    }
+    if role in harms and _flips(route, j) and not later.disabled:
+        harm, moved, place = harms[role], i, j
+    elif earlier.rule.role == "weights" and _flips(route, i):
+        harm, moved, place = f"hands {earlier.title} gradients instead of steps", j, i
+    else:
+        return None
+    right = [*route[:moved], *route[moved + 1 :]]
+    right.insert(place, route[moved])
+    titles = ", ".join([stage.title for stage in right if not stage.disabled])
+    return f"{later.title} after {earlier.title} {harm}. Write chain({titles}).{waiver}"
+
+
+def _may_step(stage: Stage) -> bool:
+    owns_a_rate = stage.has_rate and stage.rule._sign() is None
+    return _negates(stage) or owns_a_rate or stage.plain is not None
+
+
+def check_stepped(stages: Sequence[Stage], leaf: int, name: str) -> None:
+    """A leaf that a mask takes out of an optimizer needs its step from another stage."""
+    skipped = [s for s in stages if s.reach[leaf] and not s.members[leaf] and _may_step(s)]
+    if skipped and not any(stage.members[leaf] and _may_step(stage) for stage in stages):
+        raise ValueError(
+            f"A mask takes {name!r} out of {skipped[0].title} and no other stage gives it a "
+            "learning rate, so its raw gradient would be applied as an update. Add fo.freeze(...) "
+            "for it, or use fo.partition. If a rule's mask is meant for its weight decay, annotate "
+            "that with fo.Traits(zeroed_by_mask=True)."
+        )
+
+
+def warn_if_climbing(routes: Sequence[Sequence[Stage]], stacklevel: int) -> None:
+    """For those who step weights: the pure update may well be meant to return a direction."""
+    for route in routes:
+        normalising = [s for s in route if s.rule.role == "optimizer" and not s.waivers]
+        if normalising and all(s.plain is None and s.rule._sign() == 1 for s in route):
+            warnings.warn(
+                f"{normalising[0].title} normalises the gradient, but no stage negates it, so the "
+                "loss will rise. End the chain with fo.scale_by_learning_rate(lr), or pass "
+                "check=False to chain if you mean it.",
+                stacklevel=stacklevel + 1,
+            )
+            return
+
+
+def _check_keys(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> None:
+    owners: dict[tuple[str, str], int] = {}
+    for i, (stage, tensors) in enumerate(zip(route, state_keys, strict=True)):
+        keys = [("hyperparameter", key) for key in stage.group_keys()]
+        keys += [("state key", stage.prefix + key) for key in (*tensors, *stage.rule.leaf_scalars)]
+        for kind, key in keys:
+            owner = owners.setdefault((kind, key), i)
+            if owner != i:
+                raise ValueError(_clash(route[owner], stage, kind, key))
+
+
+def check_tree_keys(stages: Sequence[Stage], with_plain: bool) -> None:
+    """Tree-wide state has one key for all leaves, so it clashes even across masks."""
+    owners: dict[str, Stage] = {}
+    for stage in stages:
+        keys = [stage.tree_key(name) for name in stage.tree_scalars()]
+        if with_plain and stage.plain is not None:
+            keys.append(stage.plain_key)
+        for key in keys:
+            if key in owners:
+                raise ValueError(_clash(owners[key], stage, "state key", key))
+            owners[key] = stage
+
+
+def _clash(first: Stage, second: Stage, kind: str, key: str) -> str:
+    return (
+        f"{first.title} and {second.title} would share the {kind} {key!r}. "
+        f'Wrap one of them in fo.named("a_name", ...), which prefixes its keys.'
+    )
+
+
+def check_early(stages: Sequence[Stage]) -> None:
+    """Check what can be known before there are parameters."""
+    for path in dict.fromkeys([stage.path for stage in stages]):
+        # Two masked stages may well act on different leaves: the plan sees to those.
+        route = [s for s in stages if s.path == path[: len(s.path)]]
+        masked = [i for i, s in enumerate(route) if getattr(s.rule, "mask", None) is not None]
+        for kept in masked or [0]:
+            certain = [s for i, s in enumerate(route) if i == kept or i not in masked]
+            check_route(certain, [()] * len(certain))
+    check_tree_keys(stages, with_plain=False)

@@ -1,0 +1,204 @@
+"""The plan: a chain laid over a tree, as a flat list of stages. Every way of running reads it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._rule.numerics import initial_dtype, initial_scalar, promote
+from .._rule.plain import is_empty
+from .._rule.rule import LeafState, Rule
+from .._rule.specs import Specs, StateSpec, has_leaf_state, state_specs
+from .._rule.transformation import GradientTransformation
+from .._trees.leaves import Leaves
+from .._trees.messages import listing, nearest
+from .._trees.structure import Tree, map_tensors
+from .builder import PlanBuilder
+from .order import check_route, check_stepped, check_tree_keys
+from .settling import settled
+from .stage import COUNT, METRICS, Stage
+from .table import HyperTable
+
+_NO_STATE: Specs = {}
+
+
+class Plan:
+    """The stages of a chain over one tree, with their hyperparameters and the form of their state.
+
+    Making one checks the chain against the tree, so a plan that exists can be run.
+    """
+
+    def __init__(self, builder: PlanBuilder, stages: Sequence[Stage]) -> None:
+        self.leaves, self.frozen = builder.leaves, builder.frozen
+        tensors = self.leaves.tensors
+        self.labels = [builder.label(i) for i in range(len(tensors))]
+        moving = [tensor for tensor, still in zip(tensors, self.frozen, strict=True) if not still]
+        self.device = (moving or tensors)[0].device if tensors else torch.device("cpu")
+        self.stages = settled(stages, tuple([not still for still in self.frozen]))
+        self.table = HyperTable(self.stages, self.device)
+        self._specs = [self._specs_by_leaf(stage) for stage in self.stages]
+        self._check([i for i in builder.unclaimed if not self.frozen[i]])
+        self.plain = [stage for stage in self.stages if stage.plain is not None]
+        self.runs_without_grads = any(not stage.rule.needs_grad for stage in self.stages)
+        ascents = [stage for stage in self.stages if stage.rule.role == "ascent"]
+        self.ascent = ascents[0] if ascents else None
+        # SAM's first pass ends at the ascent. The step itself is all the rest.
+        self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()
+        self.main_pass = tuple([stage for stage in self.stages if stage.rule.role != "ascent"])
+        self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
+        self.state_shapes = self._state_shapes()
+
+    def over(self, leaves: Leaves) -> "Plan":
+        """This plan for other tensors of the same names, shapes, dtypes and devices."""
+        twin = copy.copy(self)
+        twin.leaves = leaves
+        return twin
+
+    def route(self, leaf: int) -> list[Stage]:
+        """The stages that a leaf passes through."""
+        return [stage for stage in self.stages if stage.members[leaf]]
+
+    def state_specs(self, stage: Stage, leaf: int) -> Specs:
+        """The tensors that a stage keeps for a leaf, by the rule's own keys."""
+        return self._specs[stage.position][leaf]
+
+    def _specs_by_leaf(self, stage: Stage) -> list[Specs]:
+        found = [_NO_STATE] * len(stage.members)
+        known: dict[tuple[Any, ...], Specs] = {}
+        for i in stage.member_leaves() if has_leaf_state(stage.rule) else ():
+            param = self.leaves.tensors[i]
+            # Under torch.compile a size may be symbolic, and hashing it would fix its value.
+            form = (i,) if torch.compiler.is_compiling() else (param.shape, param.dtype)
+            key = stage.variant[i], *form
+            if key not in known:
+                known[key] = self.ask_for_specs(stage, stage.rule_for(i), i)
+            found[i] = known[key]
+        return found
+
+    def ask_for_specs(self, stage: Stage, rule: Rule, leaf: int) -> Specs:
+        try:
+            return state_specs(rule, self.leaves.tensors[leaf])
+        except (ValueError, IndexError, RuntimeError) as error:
+            name = self.leaves.names[leaf]
+            raise ValueError(f"{stage.title} cannot take {name!r}: {error}") from error
+
+    def _check(self, unclaimed: Sequence[int]) -> None:
+        names = self.leaves.names
+        if unclaimed:
+            raise ValueError(
+                f"No part of the partition takes {listing([names[i] for i in unclaimed])}. Add a "
+                "last part whose selector is None, or fo.freeze them."
+            )
+        for leaf in self.distinct_leaves():
+            route = self.route(leaf)
+            check_route(route, [list(self.state_specs(stage, leaf)) for stage in route])
+            check_stepped(self.stages, leaf, names[leaf])
+
+    def distinct_leaves(self) -> list[int]:
+        """One trainable leaf for each route and set of state keys."""
+        columns: list[Sequence[Any]] = [self.frozen]
+        for stage, specs in zip(self.stages, self._specs, strict=True):
+            columns += [stage.members, stage.reach]
+            columns += [[tuple(own) for own in specs]] if has_leaf_state(stage.rule) else []
+        rows = {row: leaf for leaf, row in enumerate(zip(*columns, strict=True))}
+        return [leaf for leaf in rows.values() if not self.frozen[leaf]]
+
+    def _tree_scalars(self) -> dict[str, float]:
+        """The tree-wide scalars, with their first values."""
+        scalars: dict[str, float] = {}
+        for stage in self.stages:
+            may_count = [own.field.is_hyperparameter for own in stage.values.values()]
+            if stage.clock == COUNT and (True in may_count or stage.rule.role == "ascent"):
+                scalars[COUNT] = 0
+            for name, value in stage.tree_scalars().items():
+                scalars[stage.tree_key(name)] = value
+        return scalars
+
+    def _rate_metrics(self) -> dict[str, tuple[int, int]]:
+        """For each group, the key of its `lr` metric, with a stage and a leaf that show it."""
+        found: dict[str, tuple[int, int]] = {}
+        for stage in [stage for stage in self.stages if stage.has_rate]:
+            for label, leaf in showing_the_rate(stage, self.labels).items():
+                key = METRICS + stage.group_key("lr") + (f"/{label}" if label else "")
+                found.setdefault(key, (stage.position, leaf))
+        return found
+
+    def _state_shapes(self) -> dict[str, dict[str, Any]]:
+        """For each key of the leaves' state, the shape at each leaf that has it."""
+        names = self.leaves.names
+        shapes: dict[str, dict[str, Any]] = {}
+        for stage in self.stages:
+            for i in stage.member_leaves():
+                for key, spec in self.state_specs(stage, i).items():
+                    shapes.setdefault(stage.prefix + key, {})[names[i]] = spec.shape
+                for key in stage.rule.leaf_scalars:
+                    shapes.setdefault(stage.prefix + key, {})[names[i]] = ()
+        return shapes
+
+    def leaf_specs(self, leaf: int) -> dict[str, StateSpec]:
+        """All of a leaf's state, tensors and scalars, under the full keys."""
+        specs = {}
+        for stage in self.route(leaf):
+            for key, spec in self.state_specs(stage, leaf).items():
+                specs[stage.prefix + key] = spec
+            for key, first in stage.rule.leaf_scalars.items():
+                dtype = initial_dtype(first, self.device)
+                specs[stage.prefix + key] = StateSpec(torch.Size(), dtype)
+        return specs
+
+    def first_leaf_state(self, leaf: int, param: Tensor) -> LeafState:
+        """One leaf's tensors and scalars before any step, under their full keys."""
+        state, name = {}, (self.leaves.numbered or self.leaves.names)[leaf]
+        for stage in self.route(leaf):
+            rule = stage.rule_for(leaf)
+            if self.state_specs(stage, leaf):
+                for key, tensor in rule.init_leaf(promote(param)).items():
+                    copied = tensor is param or not rule._is_builtin  # it may be a view
+                    state[stage.prefix + key] = tensor.to(param.device, copy=copied)
+            for key, value in rule.init_leaf_scalars(name).items():
+                state[stage.prefix + key] = initial_scalar(value, self.device)
+        return state
+
+    def first_plain_states(self, params: Sequence[Tensor]) -> dict[str, Tree]:
+        """The states of the plain-function stages that have one."""
+        states, stateful = {}, []
+        for stage in self.plain:
+            assert stage.plain is not None
+            state = stage.plain.init(self.leaves.subtree(params, stage.members))
+            if not is_empty(state):
+                # Copies, because it may hold the parameters, which an in-place step changes.
+                states[stage.plain_key] = map_tensors(torch.clone, state)
+                stateful.append(stage)
+        others = [stage for stage in self.stages if stage.plain is None]
+        check_tree_keys(others + stateful, with_plain=True)
+        return states
+
+    def check_extras(self, extras: Mapping[str, Any]) -> None:
+        for keyword in extras:
+            functions = [stage.plain for stage in self.plain if stage.plain is not None]
+            if keyword != "grad_fn" and not any(plain.takes(keyword) for plain in functions):
+                known = ["grad_fn", *[k for plain in functions for k in plain.keywords]]
+                raise ValueError(
+                    f"No stage takes the keyword {keyword!r}. "
+                    f"Did you mean {listing(nearest(keyword, known))}?"
+                )
+
+    def without_frozen(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return [None if still else g for g, still in zip(grads, self.frozen, strict=True)]
+
+
+def make_plan(tx: GradientTransformation, leaves: Leaves) -> Plan:
+    builder = PlanBuilder(leaves)
+    return Plan(builder, builder.stages(tx))
+
+
+def showing_the_rate(stage: Stage, groups: Sequence[Any]) -> dict[Any, int]:
+    """For each group, a member that stands for it: one that layer decay leaves alone, if any."""
+    rates = stage.values["lr"]
+    best: dict[Any, int] = {}
+    for i in stage.member_leaves():
+        if groups[i] not in best or rates.of(i).leaf_scale > rates.of(best[groups[i]]).leaf_scale:
+            best[groups[i]] = i
+    return best

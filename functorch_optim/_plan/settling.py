@@ -1,0 +1,90 @@
+"""Working out what a stage's final values mean for each leaf, once no wrapper can edit them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._rule.fields import Traits
+from .._rule.rule import Rule, options_only
+from .._trees.selectors import Members, both
+from .stage import COUNT, Stage
+from .values import PerLeaf, flags
+
+IS_MEMBER = "is_member"  # a value that the program reads, for the rules that need no gradient
+
+
+def settled(stages: Sequence[Stage], trainable: Members) -> tuple[Stage, ...]:
+    clocks = {s.opens: s.tree_key(s.rule.gate_clock) for s in stages if s.opens is not None}
+    return tuple(
+        [
+            _settled(
+                stage, position, COUNT if stage.inside is None else clocks[stage.inside], trainable
+            )
+            for position, stage in enumerate(stages)
+        ]
+    )
+
+
+def _settled(stage: Stage, position: int, clock: str, trainable: Members) -> Stage:
+    members, values = both(stage.members, trainable), dict(stage.values)
+    for name, own in stage.values.items():
+        if own.field.traits.off_at_zero:
+            on = [not value.is_zero for value in own.distinct]
+            members = both(members, [on[choice] for choice in own.choice])
+        if own.field.traits.with_next:
+            ahead = tuple([value._replace(ahead=1) for value in own.distinct])
+            field = own.field._replace(traits=Traits(listed=False))
+            values["next_" + name] = PerLeaf(ahead, own.choice, field)
+    for name, own in stage.values.items():
+        if own.field.traits.same_for_all:
+            _check_same(stage, name, members)
+    if not stage.rule.needs_grad:
+        values[IS_MEMBER] = flags(members)
+    variants, variant = _variants(stage)
+    return stage._replace(
+        members=members,
+        values=values,
+        position=position,
+        clock=clock,
+        variants=variants,
+        variant=variant,
+    )
+
+
+def _check_same(stage: Stage, name: str, members: Members) -> None:
+    given = [stage.values[name].of(i).given for i, member in enumerate(members) if member]
+    for each in given:
+        if each is not given[0] and (isinstance(each, Tensor) or each != given[0]):
+            raise ValueError(
+                f"{stage.title} uses {stage.group_key(name)!r} for the whole tree, so every group "
+                "must have the same value. Use fo.partition to run it separately on two parts."
+            )
+
+
+def _variants(stage: Stage) -> tuple[tuple[Rule, ...], tuple[int, ...]]:
+    rule, count = stage.rule, len(stage.members)
+    changed = [
+        name
+        for name, own in stage.values.items()
+        if own.field.is_option
+        and not own.field.traits.off_at_zero
+        and any(_differs(value.given, getattr(rule, name)) for value in own.distinct)
+    ]
+    for name in changed:
+        if name not in rule.leaf_options:
+            raise ValueError(
+                f"{stage.group_key(name)!r} is fixed when {stage.title} is built, and a group "
+                f"cannot change it. Build the stage with that {name}, or use fo.partition."
+            )
+    if not changed:
+        return (options_only(rule),), (0,) * count
+    options = [tuple([stage.values[name].of(i).given for name in changed]) for i in range(count)]
+    places = {values: place for place, values in enumerate(dict.fromkeys(options))}
+    variants = [options_only(rule._with(dict(zip(changed, v, strict=True)))) for v in places]
+    return tuple(variants), tuple([places[values] for values in options])
+
+
+def _differs(first: object, second: object) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return not (first is second or first.equal(second))
+    return first is not second and first != second

@@ -1,0 +1,100 @@
+"""A stage: a rule in its place in a chain."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .._rule.plain import PlainFunctions
+from .._rule.rule import Rule
+from .._trees.selectors import Members
+from .values import PerLeaf, split_name
+
+COUNT = "count"
+METRICS = "metrics/"
+
+
+class Stage(NamedTuple):
+    """A rule, the leaves that it acts on, and the values of its fields for each of them.
+
+    The builder makes it, and it never changes: a wrapper or the plan makes an edited copy.
+    """
+
+    rule: Rule  # for plain functions, one that does nothing
+    name: str  # in checkpoints, so it must stay the same from release to release
+    members: Members
+    reach: Members  # the members before masks: the leaves whose param groups show the values
+    values: Mapping[str, PerLeaf]  # by field, with `betas.0` and `betas.1` for a tuple
+    plain: PlainFunctions | None = None
+    # From the wrappers around it, each of which has a serial number.
+    prefix: str = ""  # from `named`
+    suffix: str = ""  # the parts around it, which keep tree scalars apart
+    path: tuple[int, ...] = ()  # the masks and parts around it
+    waivers: tuple[int, ...] = ()  # the `check=False` chains around it
+    inside: int | None = None  # the innermost gate around it
+    opens: int | None = None  # for a gate, the number that the stages inside it have
+    # From the plan.
+    position: int = 0
+    clock: str = COUNT  # the tree scalar that its schedules read
+    variants: tuple[Rule, ...] = ()  # the rule with each set of options that some group asks for
+    variant: tuple[int, ...] = ()  # for each leaf
+
+    @property
+    def title(self) -> str:
+        return self.prefix + self.name
+
+    def member_leaves(self) -> list[int]:
+        return [i for i, member in enumerate(self.members) if member]
+
+    def rule_for(self, leaf: int) -> Rule:
+        return self.variants[self.variant[leaf]]
+
+    def with_values(self, name: str, values: PerLeaf) -> "Stage":
+        return self._replace(values={**self.values, name: values})
+
+    def listed(self) -> list[str]:
+        """The names of the values that param groups show and can set."""
+        return [name for name, values in self.values.items() if values.field.traits.listed]
+
+    def group_key(self, name: str) -> str:
+        return self.prefix + (self.values[name].field.traits.group_key or split_name(name)[0])
+
+    def group_keys(self) -> list[str]:
+        return list(dict.fromkeys([self.group_key(name) for name in self.listed()]))
+
+    @property
+    def has_rate(self) -> bool:
+        return "lr" in self.values and self.values["lr"].field.is_hyperparameter
+
+    @property
+    def switch(self) -> str | None:
+        """The field that takes a leaf out of the stage while it is 0."""
+        names = [name for name, values in self.values.items() if values.field.traits.off_at_zero]
+        return names[0] if names else None
+
+    @property
+    def disabled(self) -> bool:
+        switch = self.switch
+        return switch is not None and all(value.is_zero for value in self.values[switch].distinct)
+
+    def tree_scalars(self) -> Mapping[str, float]:
+        """The names and first values of the stage's scalar state for the whole tree."""
+        own = self.rule.init_tree_scalars()
+        return {**own, self.rule.gate_clock: 0} if self.rule.role == "gate" else own
+
+    def tree_key(self, name: str) -> str:
+        folder = METRICS if name in self.rule.metrics else ""
+        return folder + self.prefix + name + self.suffix
+
+    def vector_key(self, name: str) -> str:
+        """The key of one leaf scalar of all leaves, while a step runs."""
+        return f"{self.position}:{name}"
+
+    @property
+    def plain_key(self) -> str:
+        """Where plain functions keep their state: under the stage's name, or their own."""
+        assert self.plain is not None
+        return (self.prefix[:-1] or self.plain.function_name) + self.suffix
+
+    def meets(self, other: "Stage") -> bool:
+        """Whether the wrappers alone show that both stages act on the same leaves."""
+        shared = min(len(self.path), len(other.path))
+        return self.path[:shared] == other.path[:shared]

@@ -1,0 +1,93 @@
+"""The value of a rule's field for each leaf."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._rule.fields import MASK, Field, Traits, checked_hyper, is_number
+from .._rule.numerics import as_scalar
+from .._trees.leaves import Leaves, spread
+from .._trees.structure import is_tree
+
+_FLAG = Field(MASK, traits=Traits(listed=False))
+
+
+class Value(NamedTuple):
+    """One value of a hyperparameter or an option. At a step it is `given * factor * leaf_scale`."""
+
+    given: Any  # for a hyperparameter: a number, a tensor or a schedule
+    factor: Any = 1.0  # from `times`, where it cannot be multiplied into `given` at once
+    leaf_scale: float = 1.0  # from layer decay or a mask, which param groups do not show
+    ahead: int = 0  # added to the count that a schedule reads
+    source: Any = None  # the place in the adapter's param groups that stands for it
+
+    @property
+    def scheduled(self) -> bool:
+        return callable(self.given)
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is a plain 0 or False, which no step can change."""
+        return isinstance(self.given, int | float) and not self.given
+
+    def unscaled(self, count: Tensor | None, device: torch.device) -> Tensor:
+        """`given` as a 0-d tensor. Only a schedule needs the count."""
+        if not self.scheduled:
+            return as_scalar(self.given, device)
+        assert count is not None
+        return as_scalar(self.given(count + self.ahead if self.ahead else count), device)
+
+    def scaled(self, unscaled: Any, for_groups: bool = False) -> Any:
+        """The value that a leaf gets, or the one that its param group shows."""
+        factor = self.factor if for_groups else self.factor * self.leaf_scale
+        return unscaled if is_number(factor) and factor == 1 else unscaled * factor
+
+
+class PerLeaf(NamedTuple):
+    """A field's value for each leaf, stored as the distinct values and each leaf's choice."""
+
+    distinct: tuple[Value, ...]
+    choice: tuple[int, ...]
+    field: Field
+
+    def of(self, leaf: int) -> Value:
+        return self.distinct[self.choice[leaf]]
+
+    def refined(self, keys: Sequence[Hashable], change: Callable[[Value, Any], Value]) -> "PerLeaf":
+        """A copy in which each leaf whose key is not `None` has `change(value, key)`."""
+        if not keys:
+            return self
+        distinct: list[Value] = []
+        places: dict[tuple[int, Hashable], int] = {}
+        for old, key in zip(self.choice, keys, strict=True):
+            if (old, key) not in places:
+                places[old, key] = len(distinct)
+                value = self.distinct[old]
+                distinct.append(value if key is None else change(value, key))
+        choice = [places[old, key] for old, key in zip(self.choice, keys, strict=True)]
+        return PerLeaf(tuple(distinct), tuple(choice), self.field)
+
+    def rescaled(self, factors: Sequence[float | None]) -> "PerLeaf":
+        """A copy with each leaf's `leaf_scale` multiplied by its factor, if it has one."""
+        return self.refined(factors, lambda v, by: v._replace(leaf_scale=v.leaf_scale * by))
+
+
+def per_leaf(where: str, given: Any, field: Field, leaves: Leaves) -> PerLeaf:
+    count = len(leaves.names)
+    if not (field.is_hyperparameter and is_tree(given) and count):
+        return PerLeaf((Value(given),), (0,) * count, field)
+    own = [Value(checked_hyper(where, leaf, field.bounds)) for leaf in spread(leaves, given, where)]
+    return PerLeaf(tuple(own), tuple(range(count)), field)
+
+
+def flags(chosen: Sequence[bool]) -> PerLeaf:
+    """A scalar that is 1 for the chosen leaves and 0 for the rest."""
+    return PerLeaf((Value(0.0), Value(1.0)), tuple([int(flag) for flag in chosen]), _FLAG)
+
+
+def split_name(name: str) -> tuple[str, int | None]:
+    """The field that a value belongs to, and its place if the field is a tuple such as `betas`."""
+    field, _, place = name.partition(".")
+    return field, int(place) if place else None

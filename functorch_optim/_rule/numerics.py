@@ -1,0 +1,88 @@
+"""The one place that decides precision."""
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from .._compat.torch_private import inside_func_transform
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a leaf's updates and moments: a bf16 second moment cannot decay at 0.999."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def promote(tensor: Tensor) -> Tensor:
+    """The tensor in its working dtype."""
+    dtype = working_dtype(tensor.dtype)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def scalar_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of hyperparameters and bias corrections. Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def as_scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    """A number or a one-element tensor as a 0-d tensor, without waiting for a GPU."""
+    dtype = scalar_dtype(device)
+    if isinstance(value, Tensor):
+        return value.reshape(()).to(device, dtype, non_blocking=device.type != "cpu")
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def initial_dtype(value: float, device: torch.device) -> torch.dtype:
+    """For scalar state: an `int` becomes an integer count, a `float` keeps full precision."""
+    return torch.int64 if isinstance(value, int) else scalar_dtype(device)
+
+
+def initial_scalar(value: float, device: torch.device) -> Tensor:
+    if isinstance(value, int):
+        return torch.full((), value, dtype=torch.int64, device=device)
+    return as_scalar(value, device)
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """The square root, with a derivative of 0 instead of infinity at 0.
+
+    Use it in a rule wherever the argument can be exactly 0, such as a second moment.
+    The value is that of `torch.sqrt`.
+
+    Args:
+        x: A tensor without negative elements.
+
+    Examples:
+        >>> torch.func.grad(fo.safe_sqrt)(torch.tensor(0.0))
+        tensor(0.)
+    """
+    if torch.compiler.is_compiling():
+        differentiated = torch.is_grad_enabled()
+    else:
+        dual = unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+        differentiated = dual or x.requires_grad or inside_func_transform()
+    if not differentiated:
+        return x.sqrt()
+    zero = x == 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
+
+
+def safe_divide(top: Tensor, bottom: Tensor, otherwise: float = 0.0) -> Tensor:
+    """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite derivative."""
+    zero = bottom == 0
+    return torch.where(zero, otherwise, top / torch.where(zero, 1.0, bottom))
+
+
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """`torch.lerp`, which Inductor would compile with a branch on the weight inside the loop."""
+    if torch.compiler.is_compiling():
+        return (start - start * weight) + end * weight  # exact at both ends, like torch's
+    return torch.lerp(start, end, weight)
+
+
+def average_square(average: Tensor, x: Tensor, beta: Tensor, one_minus_beta: Tensor) -> Tensor:
+    """`beta * average + (1 - beta) * x^2`, in torch's order of operations.
+
+    `x` is scaled before it is squared, which keeps a spike of 3e19 finite in float32. And an
+    average that does overflow stays infinite, where a `lerp` would make it NaN.
+    """
+    return torch.addcmul(average * beta, x * one_minus_beta, x)

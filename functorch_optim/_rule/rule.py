@@ -1,0 +1,262 @@
+"""`Rule`: a transformation that is written once, for one leaf."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .fields import Checked
+from .scalars import Scalars, Unavailable
+from .transformation import GradientTransformation
+
+LeafState: TypeAlias = dict[str, Tensor]
+Stepped: TypeAlias = tuple[Tensor, LeafState]
+Role: TypeAlias = Literal["optimizer", "decay", "rate", "weights", "ascent", "gate"] | None
+
+_READ_FROM_SCALARS: Any = Unavailable(
+    "A rule read a hyperparameter from `self`, which misses schedules, groups and schedulers. "
+    "Read it from the scalars instead: `s.name`."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule(Checked, GradientTransformation):
+    """A transformation written once, for one leaf, which gives one result however it is run.
+
+    Subclass it as a frozen dataclass, and override the hooks that you need. A step calls
+    `prepare`, `measure`, `scalars` and `update_leaf`, in that order. There are three kinds of
+    field:
+
+    - One annotated `fo.Hyper` is a hyperparameter. Hooks read it from their `Scalars`.
+    - One called `mask` limits the rule to some leaves. Any other that is annotated `fo.Mask`
+      reaches the hooks as a scalar, which is 1 for the leaves that it selects and 0 for the rest.
+    - Any other is an option. Hooks read it from `self`.
+
+    Examples:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class soft_sign(fo.Rule):
+        ...     softness: fo.Hyper = 1.0
+        ...
+        ...     def update_leaf(self, grad, state, param, s):
+        ...         return grad / (grad.abs() + s.softness), {}
+        >>> tx, grads = soft_sign(), torch.tensor([1.0, -3.0])
+        >>> tx.update(grads, tx.init(grads))[0]
+        tensor([ 0.5000, -0.7500])
+    """
+
+    role: ClassVar[Role] = None
+    """What the rule is to its chain. Four roles only serve the checks of a chain's order:
+    `"optimizer"` normalises the gradient, `"decay"` adds weight decay, `"rate"` owns `lr` and
+    negates, and `"weights"` reads the new weights. A `"gate"` is for `fo.gated`. The update of an
+    `"ascent"` is the offset at which the gradient is taken again, as in `fo.sam`."""
+    elementwise: ClassVar[bool] = True
+    """Whether hooks may be given slices of a leaf, or many leaves packed together. The engine
+    verifies this before it relies on it. False keeps each leaf whole without a check."""
+    leaf_scalars: ClassVar[Mapping[str, float]] = {}
+    """Scalar state of each leaf, with its first values. An `int` is stored as an integer."""
+    tree_scalars: ClassVar[Mapping[str, float]] = {}
+    """Scalar state of the whole tree, with its first values."""
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """The tree scalars that `fo.metrics` reports."""
+    sums: ClassVar[tuple[str, ...]] = ()
+    """Names for the sums of the tensors that `measure` returns."""
+    sums_per_leaf: ClassVar[bool] = False
+    """Whether each sum spans one leaf, and not the tree."""
+    leaf_options: ClassVar[tuple[str, ...]] = ()
+    """Options that only the leaf hooks read. A param group may set them for its own leaves."""
+    needs_grad: ClassVar[bool] = True
+    """False also runs the rule on a leaf without a gradient, with zeros for `grad` and with
+    `s.has_grad` at 0. Such a leaf stays where it is, unless `scalars` returns `has_grad` as 1."""
+    raw_param: ClassVar[bool] = False
+    """Whether `measure` and `update_leaf` get `param` in its own dtype, not in at least float32."""
+    scratch_keys: ClassVar[tuple[str, ...]] = ()
+    """Entries of `state` that an ascent hands to the later rules that list the same keys. Each is
+    a tensor like the gradient, is zero at the start of a step, and is never saved."""
+    gate_clock: ClassVar[str] = "open_steps"
+    """For a gate: the state key that counts the steps on which it opened."""
+
+    _is_builtin: ClassVar[bool] = True
+
+    if TYPE_CHECKING:  # mypy writes no __init__ for a dataclass without fields
+
+        def __init__(self) -> None: ...
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._is_builtin = cls.__module__.startswith("functorch_optim._")
+        _check_traits(cls)
+
+    def init_leaf(self, param: Tensor) -> dict[str, Tensor]:
+        """The first state of a leaf: tensors of any shape and dtype, which they then keep.
+
+        The keys, shapes and dtypes may depend on the leaf's shape. To learn them, the plan also
+        calls this with a meta tensor. Raise `ValueError` to refuse a leaf.
+
+        Args:
+            param: The leaf, in at least float32.
+        """
+        return {}
+
+    def init_leaf_scalars(self, name: str) -> Mapping[str, float]:
+        """The first values of `leaf_scalars`, if they depend on an option or on the leaf.
+
+        Args:
+            name: The leaf's name, with a namedtuple's fields by position.
+        """
+        return self.leaf_scalars
+
+    def init_tree_scalars(self) -> Mapping[str, float]:
+        """What takes the place of `tree_scalars`, if a first value depends on an option."""
+        return self.tree_scalars
+
+    def prepare(self, s: Scalars) -> dict[str, Tensor]:
+        """Compute the scalars that `measure` needs. Few rules have any.
+
+        Args:
+            s: The hyperparameters and the scalar state.
+        """
+        return {}
+
+    def measure(
+        self, grad: Tensor, state: dict[str, Tensor], param: Tensor, s: Scalars
+    ) -> tuple[Tensor, ...]:
+        """Return one tensor for each name in `sums`.
+
+        The executor adds up its elements over the tree, or over each leaf, and across ranks.
+
+        Args:
+            grad: The leaf's update from the stage before.
+            state: The leaf's state before this step.
+            param: The leaf's weights before this step.
+            s: The hyperparameters, the scalar state and what `prepare` returned.
+        """
+        return ()
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        """Compute scalars for `update_leaf`, in float64, once a step for all leaves.
+
+        One that is named like scalar state becomes the new state. One named `lr` is what
+        `fo.metrics` reports as the rate.
+
+        Args:
+            s: All that `measure` had, and the sums.
+        """
+        return {}
+
+    def update_leaf(
+        self, grad: Tensor, state: dict[str, Tensor], param: Tensor, s: Scalars
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the leaf's update and the state entries that changed. Write to no argument.
+
+        Args:
+            grad: The leaf's update from the stage before.
+            state: The leaf's state before this step.
+            param: The leaf's weights before this step.
+            s: All that `scalars` had and what it returned, in the dtype of `grad`.
+        """
+        return grad, {}
+
+    def eval_leaf(self, state: dict[str, Tensor], param: Tensor, s: Scalars) -> Tensor | None:
+        """Return the weights to evaluate with, if they are not `param`.
+
+        Args:
+            state: The leaf's state.
+            param: The weights that are being trained.
+            s: Only the leaf's scalar state.
+        """
+        return None
+
+    def ascent_due(self, count: Tensor) -> Tensor | None:
+        """For an ascent: return whether this step takes a second gradient. `None` means always.
+
+        Args:
+            count: The number of steps so far, as an integer tensor.
+        """
+        return None
+
+    # The three hints below change no result.
+    def _sign(self) -> int | None:
+        """For the order checks: -1 if the rule negates its input, 1 if not, `None` if unknown."""
+        if self.role == "rate":
+            return -1
+        return 1 if self._is_builtin or (self.role and "lr" not in self._fields) else None
+
+    def _measures_norm(self) -> bool:
+        """Whether the only sum is that of the squares of the gradient, over the tree."""
+        return False
+
+    def _factor(self) -> str | None:
+        """The scalar by which `update_leaf` multiplies, if that is all it does."""
+        return None
+
+    # For the subclasses that are no dataclass, or one with eq=False.
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def _with(self, changes: Mapping[str, Any]) -> Self:
+        changed = object.__new__(type(self))
+        for name, value in {**vars(self), **changes}.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+
+def _check_traits(cls: type[Rule]) -> None:
+    if sum(field.traits.off_at_zero for field in cls._fields.values()) > 1:
+        raise TypeError(f"{cls.__name__} has two fields that are off_at_zero. Keep one.")
+    for name, field in cls._fields.items():
+        traits = field.traits
+        if (traits.zeroed_by_mask or traits.with_next) and not field.is_hyperparameter:
+            raise TypeError(
+                f"{cls.__name__}: zeroed_by_mask and with_next are for hyperparameters. "
+                f"Annotate {name!r} as Annotated[fo.Hyper, ...]."
+            )
+
+
+def options_only(rule: Rule) -> Rule:
+    """A copy whose hyperparameters and masks cannot be read: all that a kernel may depend on."""
+    if torch.compiler.is_compiling():
+        return rule
+    return rule._with({n: _READ_FROM_SCALARS for n, f in rule._fields.items() if not f.is_option})
+
+
+def identity_of(rule: Rule) -> Hashable:
+    """What tells apart the results of `options_only`, whatever their class does about `==`."""
+    return type(rule), *[(name, type(value), value) for name, value in vars(rule).items()]
+
+
+def advance_leaf(
+    rule: Rule, grad: Tensor, state: LeafState, param: Tensor, s: Scalars, on: Tensor | None
+) -> Stepped:
+    """Run `update_leaf`. Shapes and dtypes stay the same, and so does the state where not `on`."""
+    update, changed = rule.update_leaf(grad, dict(state), param, s)
+    if not rule._is_builtin:
+        check_entries(rule, state, changed)
+        if update.shape != grad.shape or update.dtype != grad.dtype:
+            update = update.to(grad.dtype).expand(grad.shape)
+    kept = {}
+    for key, new in changed.items():
+        old = state[key]
+        if new is not old:
+            new = new if new.dtype == old.dtype else new.to(old.dtype)
+            kept[key] = new if on is None else torch.where(on, new, old)
+    return update, kept
+
+
+def check_entries(rule: Rule, state: LeafState, changed: LeafState) -> None:
+    hook = f"{type(rule).__name__}.update_leaf"
+    for key, new in changed.items():
+        if key not in state or new.shape != state[key].shape:
+            raise ValueError(
+                f"{hook} returned state {key!r} that init_leaf did not create in that shape. "
+                "State must keep its keys and shapes."
+            )
+        if key in rule.scratch_keys and rule.role != "ascent" and new is not state[key]:
+            raise ValueError(
+                f"{hook} returned the scratch entry {key!r}, which only an ascent may write. "
+                "Keep what must last in the state from init_leaf."
+            )

@@ -1,0 +1,220 @@
+"""The control flow of a step, which the pure update and the engine share.
+
+A step alternates between scalar work, done here for all leaves at once, and passes over the
+leaves, which an `Executor` makes in its own way: purely, or fused and in place.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._plan.plan import Plan
+from .._plan.settling import IS_MEMBER
+from .._plan.stage import COUNT, Stage
+from .._plan.table import Values
+from .._rule.numerics import scalar_dtype
+from .._rule.scalars import Scalars
+
+
+class Visit(NamedTuple):
+    """A stage at one step. Each tensor is 0-d or has one entry a leaf, and `None` is all true."""
+
+    stage: Stage
+    values: Values
+    on: Tensor | None  # where the state advances, and where terms count in sums
+    passes: Tensor | None  # where the update goes on to the next stage; elsewhere that gets zeros
+
+
+class Executor(Protocol):
+    """Runs the leaf hooks over the leaves. It may put off `apply` until the result is needed."""
+
+    def measure(self, visit: Visit) -> Sequence[Tensor]:
+        """The rule's sums."""
+
+    def apply(self, visit: Visit) -> None:
+        """Replace the updates by those of the rule."""
+
+    def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
+        """Call plain functions. If they return `None` for some leaves, say which ones remain."""
+
+
+class Inputs(NamedTuple):
+    """What a pass reads besides the leaves' tensors."""
+
+    hypers: Sequence[Values]  # for each stage
+    scalars: Mapping[str, Tensor]  # the scalar state
+    has_grad: Tensor | None
+    was_open: Mapping[int, Tensor]  # for each gate before the ascent: its answer in the first pass
+    due: Tensor | None = None  # whether the ascent acts
+
+
+class Outcome(NamedTuple):
+    """What a pass finds besides the leaves' tensors."""
+
+    scalars: Values  # the scalar state that changed
+    opened: dict[int, Tensor]  # each gate's own answer, by its position
+    rates: dict[int, Tensor]  # by position, the `lr` of the rules that work out their own
+
+
+def run(
+    plan: Plan, stages: Sequence[Stage], inputs: Inputs, executor: Executor, with_rates: bool
+) -> Outcome:
+    """Run `stages`. `with_rates` keeps the `lr` metrics in the scalar state."""
+    scalars, dtype = inputs.scalars, scalar_dtype(plan.device)
+    outcome = Outcome({COUNT: scalars[COUNT] + 1} if COUNT in scalars else {}, {}, {})
+    flow = _Flow(inputs.has_grad)
+    previous: Visit | None = None
+    for stage in stages:
+        rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
+        if stage.plain is not None:
+            remaining = executor.call(Visit(stage, {}, on, on), tree_on)
+            if remaining is not None:
+                flow.set_has_grad(_and(flow.has_grad, remaining))
+            previous = None
+            continue
+
+        values = _first_values(stage, inputs, flow.has_grad, dtype, plan.device)
+        if rule.role == "ascent" and inputs.due is not None:
+            on = _and(on, inputs.due)
+        passes = on
+        if not rule.needs_grad and flow.has_grad is not None:
+            on = _true(plan.device) if tree_on is None else tree_on
+
+        values.update(rule.prepare(Scalars(values)))
+        if rule.sums:
+            sums = None if previous is None else _known_norm(previous, stage)
+            sums = sums or executor.measure(Visit(stage, values, on, on))
+            values.update(dict(zip(rule.sums, sums, strict=True)))
+        computed = rule.scalars(Scalars(values))
+        values.update(computed)
+
+        if not rule.needs_grad and "has_grad" in computed:
+            acts = _and(tree_on, values[IS_MEMBER] > 0)
+            had = _true(plan.device) if flow.has_grad is None else flow.has_grad
+            flow.set_has_grad(torch.where(acts, computed["has_grad"] > 0, had))
+            passes = flow.on(stage.inside)
+        if stage.opens is not None:
+            opened = outcome.opened[stage.position] = _opened(stage, computed, values)
+            flow.add_gate(stage.opens, _and(tree_on, opened))
+            passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
+            outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
+        previous = Visit(stage, values, on, passes)
+        executor.apply(previous)
+
+        _note_scalars(previous, computed, scalars, tree_on, outcome)
+        for key, (position, leaf) in plan.rate_metrics.items() if with_rates else ():
+            if position == stage.position:
+                outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
+    return outcome
+
+
+class _Flow:
+    """Which leaves have an update at this point of the chain, and which gates are open."""
+
+    def __init__(self, has_grad: Tensor | None) -> None:
+        self._gates: dict[int, Tensor] = {}
+        self.set_has_grad(has_grad)
+
+    def set_has_grad(self, has_grad: Tensor | None) -> None:
+        self.has_grad = has_grad
+        self._on: dict[int, Tensor] = {}  # one tensor for all stages of a gate, to be read once
+
+    def add_gate(self, gate: int, is_open: Tensor) -> None:
+        self._gates[gate] = is_open
+
+    def tree_on(self, gate: int | None) -> Tensor | None:
+        return None if gate is None else self._gates[gate]
+
+    def on(self, gate: int | None) -> Tensor | None:
+        if gate is not None and gate not in self._on:
+            self._on[gate] = _and(self.has_grad, self._gates[gate])
+        return self.has_grad if gate is None else self._on[gate]
+
+
+def _first_values(
+    stage: Stage, inputs: Inputs, has_grad: Tensor | None, dtype: torch.dtype, device: torch.device
+) -> Values:
+    """The scalars that `prepare` gets."""
+    rule, values = stage.rule, dict(inputs.hypers[stage.position])
+    for name in rule.leaf_scalars:
+        values[name] = inputs.scalars[stage.vector_key(name)].to(dtype)
+    for name in stage.tree_scalars():
+        values[name] = inputs.scalars[stage.tree_key(name)].to(dtype)
+    if rule.role == "ascent":
+        values[COUNT] = inputs.scalars[stage.clock].to(dtype)
+    if rule.role == "gate":
+        was_open = inputs.was_open.get(stage.position)
+        values["was_open"] = (_true(device) if was_open is None else was_open).to(dtype)
+    if not rule.needs_grad:
+        values["has_grad"] = (_true(device) if has_grad is None else has_grad).to(dtype)
+    if rule._is_builtin:
+        return values
+    # A hook may hand one back as other state, and the engine overwrites these in place.
+    return {name: value.clone() for name, value in values.items()}
+
+
+def _opened(gate: Stage, computed: Values, values: Values) -> Tensor:
+    if "open" not in computed:
+        raise ValueError(
+            f"{gate.title} is a gate, so its `scalars` must return 'open': 1 on the steps on which "
+            "the stages inside it run, and 0 on the others."
+        )
+    return (of_leaf(computed["open"], _first_member(gate)) > 0) & (values["was_open"] > 0)
+
+
+def _note_scalars(
+    visit: Visit,
+    computed: Values,
+    scalars: Mapping[str, Tensor],
+    tree_on: Tensor | None,
+    outcome: Outcome,
+) -> None:
+    stage = visit.stage
+    for name in stage.rule.leaf_scalars:
+        if name in computed:
+            key = stage.vector_key(name)
+            outcome.scalars[key] = _next(computed[name], scalars[key], visit.on)
+    for name in stage.rule.init_tree_scalars():
+        if name in computed:
+            key, new = stage.tree_key(name), of_leaf(computed[name], _first_member(stage))
+            outcome.scalars[key] = _next(new, scalars[key], tree_on)
+    if stage.has_rate and "lr" in computed:
+        outcome.rates[stage.position] = computed["lr"]
+
+
+def _known_norm(previous: Visit, stage: Stage) -> Sequence[Tensor] | None:
+    """A sum of squares that the stage before has measured and only rescaled. It saves a pass."""
+    before, values = previous.stage, previous.values
+    name, rules = before.rule._factor(), [*before.variants, *stage.variants]
+    # A user's subclass inherits the hints, but perhaps not the formulas.
+    if name is None or not all([rule._is_builtin and rule._measures_norm() for rule in rules]):
+        return None
+    if values[name].ndim or before.members != stage.members or before.inside != stage.inside:
+        return None
+    factor, squares = values[name], values[before.rule.sums[0]]
+    return [torch.where(factor == 0, 0.0, squares) * factor * factor]  # an overflow clips to 0
+
+
+def _true(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.bool, device=device)
+
+
+def _and(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first & second
+
+
+def _first_member(stage: Stage) -> int:
+    return stage.members.index(True) if True in stage.members else 0
+
+
+def of_leaf(value: Tensor, leaf: int) -> Tensor:
+    return value[leaf] if value.ndim else value
+
+
+def _next(new: Tensor, old: Tensor, on: Tensor | None) -> Tensor:
+    new = new.to(old.dtype)
+    if on is not None:
+        return torch.where(on, new, old)
+    return new if new.shape == old.shape else new.expand(old.shape)

@@ -1,0 +1,202 @@
+"""The pure update's passes over the leaves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._plan.plan import Plan
+from .._plan.stage import Stage
+from .._plan.table import Values
+from .._rule.numerics import promote, scalar_dtype, working_dtype
+from .._rule.rule import LeafState, advance_leaf
+from .._rule.scalars import Scalars, Unavailable
+from .._rule.transformation import State
+from .objective import Grads
+from .program import Visit, of_leaf
+
+
+class _ByLeaf:
+    """A visit's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
+
+    def __init__(self, visit: Visit, count: int) -> None:
+        self.stage, self.values = visit.stage, visit.values
+        self.on = None if visit.on is None else visit.on.expand(count).unbind()
+        self.passes = self.on
+        if visit.passes is not visit.on:
+            self.passes = None if visit.passes is None else visit.passes.expand(count).unbind()
+        self._cast: dict[tuple[str, torch.dtype, torch.device], Any] = {}
+
+    def scalar(self, name: str, leaf: int, dtype: torch.dtype, device: torch.device) -> Any:
+        key = name, dtype, device
+        if key not in self._cast:
+            value = self.values[name].to(device, dtype)
+            self._cast[key] = value.unbind() if value.ndim else value
+        found = self._cast[key]
+        return found[leaf] if isinstance(found, tuple) else found
+
+
+class _LeafScalars(Scalars):
+    """One leaf's view of a visit's scalars."""
+
+    def __init__(self, visit: _ByLeaf, leaf: int, like: Tensor) -> None:
+        self._values, self._visit = visit.values, visit
+        self._place = leaf, like.dtype, like.device
+
+    def _get(self, name: str) -> Any:
+        return self._visit.scalar(name, *self._place)
+
+
+class PureExecutor:
+    """One pure pass. Stages wait until a sum or the end needs them, then take a leaf at a time.
+
+    So each temporary is freed while it is still in the cache. The order of the calls is part of
+    the result for a rule that draws random numbers, and the engine follows it for such rules.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        grads: Grads,
+        state: State,
+        scratch: dict[tuple[str, int], Tensor],
+        has_params: bool,
+        extras: Mapping[str, Any],
+    ) -> None:
+        self._plan, self._grads, self._scratch = plan, grads, scratch
+        self._has_params, self._extras = has_params, extras
+        self.state = {k: dict(v) if type(v) is dict else v for k, v in state.items()}
+        pairs = zip(grads, plan.leaves.tensors, strict=True)
+        self.updates = [None if g is None else in_working_dtype(g, w) for g, w in pairs]
+        self._waiting: list[_ByLeaf] = []
+        # A leaf without a gradient is simply left out, unless some rule has to see it.
+        self.has_grad = None
+        present = [g is not None or still for g, still in zip(grads, plan.frozen, strict=True)]
+        if plan.runs_without_grads and not all(present):
+            self.has_grad = torch.tensor(present, device=plan.device)
+            self.updates = plan.without_frozen(self.filled())
+        self._visited = [update is not None for update in self.updates]
+
+    def filled(self) -> list[Tensor]:
+        """The updates, with zeros for the leaves that are skipped."""
+        return [
+            torch.zeros_like(w, dtype=working_dtype(w.dtype) if w.is_floating_point() else None)
+            if update is None
+            else update
+            for update, w in zip(self.updates, self._plan.leaves.tensors, strict=True)
+        ]
+
+    def _arguments(
+        self, visit: _ByLeaf, leaf: int, grad: Tensor
+    ) -> tuple[Tensor, LeafState, Any, Scalars]:
+        plan, stage = self._plan, visit.stage
+        name = plan.leaves.names[leaf]
+        state = {key: self.state[stage.prefix + key][name] for key in plan.state_specs(stage, leaf)}
+        for key in stage.rule.scratch_keys:
+            held = self._scratch.get((key, leaf))
+            state[key] = torch.zeros_like(grad) if held is None else held
+        param: Any = plan.leaves.tensors[leaf]
+        if not self._has_params:
+            param = Unavailable(f"{stage.title} needs the params: update(grads, state, params).")
+        elif not stage.rule.raw_param:
+            param = promote(param)
+        return grad, state, param, _LeafScalars(visit, leaf, grad)
+
+    def measure(self, visit: Visit) -> list[Tensor]:
+        self.catch_up()
+        stage, device, by_leaf = visit.stage, self._plan.device, _ByLeaf(visit, len(self.updates))
+        zero = torch.zeros((), dtype=scalar_dtype(device), device=device)
+        table = [[zero] * max(len(self.updates), 1) for _ in stage.rule.sums]
+        for i, grad in enumerate(self.updates):
+            if grad is not None and stage.members[i]:
+                measured = stage.rule_for(i).measure(*self._arguments(by_leaf, i, grad))
+                for row, terms in zip(table, measured, strict=True):
+                    total = _or_zero(by_leaf.on, i, terms.sum())
+                    row[i] = total if total.device == device else total.to(device)
+        vectors = [torch.stack(row).to(zero.dtype) for row in table]
+        return vectors if stage.rule.sums_per_leaf else [vector.sum() for vector in vectors]
+
+    def apply(self, visit: Visit) -> None:
+        if True in visit.stage.members:
+            self._waiting.append(_ByLeaf(visit, len(self.updates)))
+
+    def catch_up(self, leaves: Sequence[int] | None = None) -> None:
+        """Run the waiting stages, on all leaves or on the only ones whose result is needed."""
+        waiting, self._waiting = self._waiting, []
+        for i in range(len(self.updates)) if leaves is None else leaves:
+            for visit in waiting:
+                grad, stage = self.updates[i], visit.stage
+                if grad is not None and stage.members[i]:
+                    on = None if visit.on is None else visit.on[i].to(grad.device)
+                    arguments = self._arguments(visit, i, grad)
+                    update, changed = advance_leaf(stage.rule_for(i), *arguments, on)
+                    self.updates[i] = _or_zero(visit.passes, i, update)
+                    self._write_leaf(stage, i, changed)
+
+    def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
+        leaves = self._plan.leaves
+        for key, tensor in changed.items():
+            # State that is the caller's own tensor would change when that is overwritten.
+            borrowed = tensor is self._grads[leaf] or tensor is leaves.tensors[leaf]
+            kept = tensor.clone() if borrowed or not stage.rule._is_builtin else tensor
+            if key in stage.rule.scratch_keys:
+                self._scratch[key, leaf] = kept
+            else:
+                self.state[stage.prefix + key][leaves.names[leaf]] = kept
+
+    def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
+        self.catch_up()
+        plan, stage = self._plan, visit.stage
+        assert stage.plain is not None
+        leaves, key = plan.leaves, stage.plain_key
+        params = leaves.tensors if self._has_params else None
+        updates, state = stage.plain.call(
+            leaves,
+            stage.members,
+            self.filled(),
+            self.state.get(key, ()),
+            params,
+            self._extras,
+            tree_on,
+        )
+        if key in self.state:
+            self.state[key] = state
+        self.updates, remaining = after_plain(plan, self.updates, updates, visit.on)
+        return remaining
+
+    def write_scalars(self, changed: Values) -> None:
+        self.state.update({key: value for key, value in changed.items() if key in self.state})
+        names = self._plan.leaves.names
+        for stage in self._plan.main_pass:
+            for name in stage.rule.leaf_scalars:
+                if stage.vector_key(name) in changed:
+                    values = changed[stage.vector_key(name)].unbind()
+                    for i in stage.member_leaves():
+                        if self._visited[i]:
+                            self.state[stage.prefix + name][names[i]] = values[i]
+
+
+def after_plain(
+    plan: Plan, before: Grads, returned: Mapping[int, Tensor | None], on: Tensor | None
+) -> tuple[list[Tensor | None], Tensor | None]:
+    """The updates after plain functions, and which leaves remain if they dropped some."""
+    updates, remaining = list(before), [True] * len(before)
+    for i, new in returned.items():
+        old = before[i]
+        if old is not None and new is None:
+            updates[i] = torch.zeros_like(old) if plan.runs_without_grads else None
+            remaining[i] = False
+        elif old is not None and new is not None:
+            new = in_working_dtype(new, old)
+            updates[i] = new if on is None else torch.where(of_leaf(on, i).to(new.device), new, 0.0)
+    return updates, None if all(remaining) else torch.tensor(remaining, device=plan.device)
+
+
+def _or_zero(flags: Sequence[Tensor] | None, leaf: int, value: Tensor) -> Tensor:
+    return value if flags is None else torch.where(flags[leaf].to(value.device), value, 0.0)
+
+
+def in_working_dtype(grad: Tensor, param: Tensor) -> Tensor:
+    dtype = working_dtype(param.dtype)
+    return grad if grad.dtype == dtype else grad.to(dtype)

@@ -1,0 +1,165 @@
+"""Trees as lists of named leaves. Leaves pair by name, never by their order."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .messages import difference
+from .structure import Flat, Path, Structure, Tree, flatten
+
+
+class Leaves(NamedTuple):
+    """The parameters that a chain is laid over."""
+
+    names: tuple[str, ...]
+    tensors: list[Tensor]
+    # Each leaf's names: several for a tied weight, none where a caller gave no name.
+    aliases: tuple[tuple[str, ...], ...]
+    structure: Structure | None = None
+    # If the tree has namedtuples: the names with their fields by position, which count as well.
+    numbered: tuple[str, ...] = ()
+
+    def tree(self, values: Sequence[Any]) -> Tree:
+        """One value a leaf, in the caller's own containers where they are known."""
+        if self.structure is None:
+            return dict(zip(self.names, values, strict=True))
+        return self.structure.unflatten(values)
+
+    def subtree(self, values: Sequence[Any], members: Sequence[bool]) -> Tree:
+        """The whole tree if every leaf is a member, or else a flat dict of the members."""
+        if all(members):
+            return self.tree(values)
+        return {self.names[i]: values[i] for i, member in enumerate(members) if member}
+
+    def all_names(self) -> tuple[tuple[str, ...], ...]:
+        """For each leaf, every name by which a pattern may find it."""
+        if not self.numbered:
+            return self.aliases
+        return tuple([(*own, n) for own, n in zip(self.aliases, self.numbered, strict=True)])
+
+    def pure_order(self) -> list[int]:
+        """The order in which the pure update visits these leaves. It sorts a dict by key."""
+        if self.structure is None and all(self.aliases):
+            return sorted(range(len(self.names)), key=self.names.__getitem__)
+        return list(range(len(self.names)))
+
+
+def _names(paths: Sequence[Path], what: str) -> tuple[str, ...]:
+    names = [".".join([str(entry) for entry in path]) for path in paths]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"Two leaves of {what} are both named {twice!r}. Rename one of the keys.")
+    return tuple(names)
+
+
+def by_name(tree: Tree, what: str) -> dict[str, Any]:
+    """A tree's leaves, `None` included, under their dotted paths."""
+    flat = flatten(tree, none_is_leaf=True)
+    return dict(zip(_names(flat.paths, what), flat.values, strict=True))
+
+
+def leaves_of(params: Tree, what: str = "params", none_is_leaf: bool = False) -> Leaves:
+    flat = flatten(params, none_is_leaf)
+    names = _names(flat.paths, what)
+    for name, tensor in zip(names, flat.values, strict=True):
+        if tensor is not None:
+            check_tensor(name, tensor, what)
+    numbered = _names(flat.numbered_paths, what) if flat.structure.containers else ()
+    return Leaves(names, flat.values, tuple([(name,) for name in names]), flat.structure, numbered)
+
+
+def check_tensor(name: str, leaf: Any, what: str) -> None:
+    if not isinstance(leaf, Tensor):
+        raise ValueError(
+            f"{what} must be a tree of tensors, but holds a {type(leaf).__name__} at {name!r}. "
+            "For a module, pass fo.detach(dict(model.named_parameters()))."
+        )
+    if leaf.layout != torch.strided:
+        raise ValueError(
+            f"{what} holds a sparse tensor at {name!r}, and only dense ones are supported. "
+            "Build the embedding with sparse=False, or call .to_dense()."
+        )
+    if leaf.is_complex():
+        raise ValueError(
+            f"{what} holds a complex tensor at {name!r}, and only real ones are supported. "
+            "Store it as torch.view_as_real(...)."
+        )
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        return False
+    # Nobody holds a DTensor without having imported it, and the import takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def refuse_sharded(leaves: Leaves) -> None:
+    for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
+        if is_dtensor(tensor):
+            raise ValueError(
+                f"{name!r} is a DTensor, and the pure update makes no collectives. "
+                "Use fo.make_step or fo.Optimizer for a sharded model."
+            )
+
+
+def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:
+    """The leaves of `tree` in the order of `leaves`, once names and shapes are seen to match."""
+    paired = _matched(leaves, tree, what, whole_subtrees=False)
+    for name, param, leaf in zip(leaves.names, leaves.tensors, paired, strict=True):
+        if leaf is not None:
+            check_tensor(name, leaf, what)
+            if leaf.shape != param.shape:
+                raise ValueError(
+                    f"At {name!r}, {what} has shape {tuple(leaf.shape)} but the parameter has "
+                    f"shape {tuple(param.shape)}. They must be equal."
+                )
+    return paired
+
+
+def spread(leaves: Leaves, tree: Tree, what: str) -> list[Any]:
+    """One value a leaf, from a tree like the params. A value may stand for a whole subtree."""
+    return _matched(leaves, tree, what, whole_subtrees=True)
+
+
+def _matched(leaves: Leaves, tree: Tree, what: str, whole_subtrees: bool) -> list[Any]:
+    flat = flatten(tree, none_is_leaf=True)
+    spare = [alias for own in leaves.aliases for alias in own] if whole_subtrees else None
+    values, problem = _look_up(leaves.names, flat, flat.paths, spare, what)
+    if problem and (leaves.numbered or flat.structure.containers):
+        numbered = leaves.numbered or leaves.names
+        values, still = _look_up(numbered, flat, flat.numbered_paths, spare, what)
+        problem = problem if still else ""
+    if problem:
+        hint = "" if whole_subtrees else ", with None for a leaf that has no gradient"
+        raise ValueError(
+            f"The trees of {what} and params do not match: {problem}. "
+            f"Give both the same keys{hint}."
+        )
+    return values
+
+
+def _look_up(
+    names: Sequence[str], flat: Flat, paths: Sequence[Path], spare: Sequence[str] | None, what: str
+) -> tuple[list[Any], str]:
+    """The value for each name, and what does not match.
+
+    With `spare`, the keys that may stay unused, a name also takes the value of its prefix.
+    """
+    named = dict(zip(_names(paths, what), flat.values, strict=True))
+    keys = names if spare is None else [_longest_prefix(name, named) for name in names]
+    missing = [name for name, key in zip(names, keys, strict=True) if key not in named]
+    known = {*keys, *(spare or ())}
+    extra = [key for key, value in named.items() if key not in known and value is not None]
+    if missing or extra:
+        return [], difference(missing, extra, what)
+    return [named[key] for key in keys], ""
+
+
+def _longest_prefix(name: str, named: dict[str, Any]) -> str:
+    while name and name not in named:
+        name = name.rpartition(".")[0]
+    return name

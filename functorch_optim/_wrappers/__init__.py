@@ -1,0 +1,1 @@
+"""Transformations made of other transformations. They only edit stages, before any step."""

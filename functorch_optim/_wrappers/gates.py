@@ -1,0 +1,174 @@
+"""Wrappers that let the transformation inside them run on some steps only."""
+
+from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from .._plan.builder import PlanBuilder
+from .._plan.stage import Stage
+from .._rule.fields import PositiveCount
+from .._rule.rule import LeafState, Rule, Stepped
+from .._rule.scalars import Scalars
+from .._trees.selectors import Members
+from .base import Wrapper
+
+
+@dataclass(frozen=True)
+class _BehindGate(Wrapper):
+    """A gate's stage, followed by those of `tx`, which run only while it is open."""
+
+    @abstractmethod
+    def _gate(self) -> tuple[str, Rule]:
+        """The stage's name, and its rule."""
+
+    def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
+        (name, rule), serial = self._gate(), builder.serial()
+        gate = builder.stages(rule, within)[0]._replace(name=name, opens=serial)
+        inner = builder.stages(self.tx, within)
+        return [gate, *[s._replace(inside=serial) if s.inside is None else s for s in inner]]
+
+
+@dataclass(frozen=True)
+class gated(_BehindGate):
+    """Run `tx` only on the steps on which a rule of your own says so.
+
+    The gate is a `fo.Rule` with `role = "gate"`, whose `scalars` returns `open`: 1 to run `tx` on
+    the gate's output, and 0 to skip the step. A skipped step gives zero updates, and leaves the
+    state of `tx` as it was. Schedules inside count the open steps.
+
+    With SAM inside, the gate sees both gradients and must open for both. The second time,
+    `s.was_open` holds its first answer.
+
+    Args:
+        tx: The transformation.
+        gate: The rule that decides.
+
+    Examples:
+        >>> class below_one(fo.Rule):
+        ...     role, sums = "gate", ("squares",)
+        ...
+        ...     def measure(self, grad, state, param, s):
+        ...         return (grad * grad,)
+        ...
+        ...     def scalars(self, s):
+        ...         return {"open": s.squares < 1}
+        >>> tx, w = fo.gated(fo.sgd(1.0), below_one()), torch.zeros(1)
+        >>> [float(tx.update(torch.tensor([g]), tx.init(w))[0]) for g in (0.5, 2.0)]
+        [-0.5, 0.0]
+    """
+
+    gate: Rule
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.gate, Rule) and self.gate.role == "gate"):
+            raise ValueError(f'gated takes a fo.Rule with role = "gate", but got {self.gate!r}.')
+        if getattr(self.gate, "mask", None) is not None:
+            raise ValueError(
+                "A gate acts on all the leaves inside it, so it takes no mask. Wrap fo.gated in "
+                "fo.masked, or give the field another name and read it from the scalars."
+            )
+        super().__post_init__()
+
+    def _gate(self) -> tuple[str, Rule]:
+        return type(self.gate).__name__, self.gate
+
+
+@dataclass(frozen=True)
+class multi_steps(_BehindGate):
+    """Accumulate gradients, and run `tx` on their mean at every `every_k`-th step.
+
+    The other steps give zero updates. Schedules inside count the steps of `tx`.
+
+    Args:
+        tx: The transformation.
+        every_k: The number of micro-batches in a batch.
+        use_grad_mean: False passes on the sum.
+
+    Examples:
+        >>> tx, w = fo.multi_steps(fo.sgd(1.0), 2), torch.zeros(1)
+        >>> first, state = tx.update(torch.tensor([1.0]), tx.init(w))
+        >>> second, state = tx.update(torch.tensor([3.0]), state)
+        >>> float(first), float(second)
+        (0.0, -2.0)
+    """
+
+    every_k: PositiveCount
+    _: KW_ONLY
+    use_grad_mean: bool = True
+
+    def _gate(self) -> tuple[str, Rule]:
+        return "multi_steps", accumulate(self.every_k, self.use_grad_mean)
+
+
+@dataclass(frozen=True)
+class accumulate(Rule):
+    """The gate of `multi_steps`. A leaf is stepped if any micro-batch gave it a gradient."""
+
+    every_k: PositiveCount
+    use_grad_mean: bool
+
+    role = "gate"
+    gate_clock = "full_steps"
+    needs_grad = False
+    leaf_scalars = {"has_accumulated": 0}
+    tree_scalars = {"micro_step": 0}
+
+    def init_leaf(self, param: Tensor) -> LeafState:
+        return {"accumulated": torch.zeros_like(param)}
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        micro_step = (s.micro_step + 1) % self.every_k
+        full, seen = (micro_step == 0).to(micro_step.dtype), s.has_accumulated.maximum(s.has_grad)
+        return {
+            "micro_step": micro_step,
+            "open": full,
+            "has_grad": s.has_grad.maximum(seen * full),
+            "has_accumulated": seen * (1 - full),
+        }
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        total = state["accumulated"] + grad
+        batch = total / self.every_k if self.use_grad_mean else total
+        return batch, {"accumulated": torch.where(s.open > 0, 0.0, total)}
+
+
+@dataclass(frozen=True)
+class apply_if_finite(_BehindGate):
+    """Skip every step whose gradient holds a NaN or an infinity, however many there are.
+
+    A skipped step gives zero updates, and leaves the moments, counts and schedules of `tx` as
+    they were. With SAM inside, both gradients must be finite. `fo.metrics` reports
+    `skipped_steps`.
+
+    Args:
+        tx: The transformation.
+
+    Examples:
+        >>> tx, w = fo.apply_if_finite(fo.adam()), torch.zeros(1)
+        >>> updates, state = tx.update(torch.tensor([torch.nan]), tx.init(w))
+        >>> float(updates), int(fo.metrics(state)["skipped_steps"])
+        (0.0, 1)
+    """
+
+    def _gate(self) -> tuple[str, Rule]:
+        return "apply_if_finite", check_finite()
+
+
+@dataclass(frozen=True)
+class check_finite(Rule):
+    """The gate of `apply_if_finite`."""
+
+    role = "gate"
+    gate_clock = "finite_steps"
+    sums = ("faults",)
+    tree_scalars = {"skipped_steps": 0}
+    metrics = ("skipped_steps",)
+
+    def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
+        return ((~grad.isfinite()).to(grad.dtype),)
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        finite = (s.faults == 0) * s.was_open
+        return {"open": finite, "skipped_steps": s.skipped_steps + 1 - finite}

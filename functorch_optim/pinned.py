@@ -1,0 +1,11 @@
+"""The stages that ready-made chains hold, and that you never build yourself.
+
+Pickles and checkpoints name them, so their names and fields stay as they are.
+"""
+
+from ._transforms.adan import proximal_descent
+from ._transforms.sam import gsam_ascent, gsam_descent
+from ._transforms.scaling import negate_if
+from ._transforms.weights import sync_slow_weights
+
+__all__ = ["gsam_ascent", "gsam_descent", "negate_if", "proximal_descent", "sync_slow_weights"]

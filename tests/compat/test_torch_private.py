@@ -1,0 +1,95 @@
+"""Pins each private name of torch that the package uses, and keeps them all in one file."""
+
+import dataclasses
+import pathlib
+import re
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._common_utils import FSDP_FLATTENED, FSDP_WRAPPED_MODULE
+
+import functorch_optim
+from functorch_optim._compat import torch_private as private
+
+from ..support import same
+
+
+def test_no_other_file_uses_one():
+    files = pathlib.Path(functorch_optim.__file__).parent.rglob("*.py")
+    private_name = r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]"
+    users = {file.name for file in files if re.search(private_name, file.read_text())}
+    assert users == {"torch_private.py"}
+
+
+def test_copy_all_casts_follows_strides_and_bumps_versions():
+    targets, sources = [torch.zeros(2, 3), torch.zeros(())], [torch.randn(3, 2).T, torch.tensor(2)]
+    before = private.version(targets[0])
+    private.copy_all(targets, sources)
+    private.copy_all([], [])
+    same(targets, [source.float() for source in sources])
+    assert private.version(targets[0]) > before
+
+
+def test_inside_func_transform():
+    seen = []
+    for transform in (lambda f: f, torch.func.grad, torch.func.vmap):
+        transform(lambda x: seen.append(private.inside_func_transform()) or x.sum())(torch.ones(1))
+    assert seen == [False, True, True]
+
+
+@pytest.mark.slow
+def test_inductor_compiles_a_marked_size_once():
+    graphs, first = [], torch.ones(5)
+    double = torch.compile(
+        lambda x: 2 * x, backend=lambda *args: graphs.append(1) or private.inductor(*args)
+    )
+    private.mark_dynamic(first, [0])
+    same([double(first), double(torch.ones(9))], [torch.full((5,), 2.0), torch.full((9,), 2.0)])
+    assert len(graphs) == 1
+
+
+def test_the_wrappers_names():
+    wrapped = [wrap(torch.nn.Linear(1, 1)) for wrap in (torch.compile, checkpoint_wrapper)]
+    children = [next(module.named_children())[0] for module in wrapped]
+    assert (*children, FSDP_WRAPPED_MODULE) == private.WRAPPER_SEGMENTS
+    param = torch.nn.Parameter(torch.ones(1))
+    assert not private.is_fsdp1_piece(param)
+    setattr(param, FSDP_FLATTENED, True)
+    assert private.is_fsdp1_piece(param)
+
+
+def test_an_efficient_zero_is_what_autograd_gives_for_a_flat_function():
+    zero = torch.func.grad(lambda w: w.sgn().sum())(torch.ones(3))
+    assert private.is_efficient_zero(zero)
+    assert not private.is_efficient_zero(torch.zeros(3))
+
+
+def test_a_container_that_torch_knows_opens_and_closes():
+    @dataclasses.dataclass
+    class Layer:
+        weight: torch.Tensor
+        bias: torch.Tensor
+
+    assert not private.is_registered_container(Layer(1, 2))
+    torch.export.register_dataclass(Layer)
+    assert private.is_registered_container(Layer(1, 2))
+    keys, children, context = private.open_container(Layer(1, 2))
+    assert (keys, children) == (["weight", "bias"], [1, 2])
+    assert private.close_container(Layer, [3, 4], context) == Layer(3, 4)
+    assert [private.open_container(c)[0] for c in ({"a": 1}, [5, 6])] == [["a"], [0, 1]]
+
+
+def test_a_dispatch_mode_sees_operations_with_their_tags():
+    seen = []
+
+    class Watch(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(set(func.tags))
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Watch():
+        x.sin(), torch.randn_like(x), x.item()
+    tags = torch.Tag.pointwise, torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output
+    assert [tag in found for tag, found in zip(tags, seen, strict=True)] == [True] * 3

@@ -1,0 +1,230 @@
+"""One of the two ranks of `test_distributed.py`. It saves each scenario's result or traceback."""
+
+import datetime
+import functools
+import pathlib
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+
+import functorch_optim as fo
+from functorch_optim._engine import layout
+
+from ..catalogue import NAMES, OPTIMIZERS, covering, rules_of, runnable
+from ..support import batch, close, headline, loss_of, same
+
+SCHEDULE = fo.warmup_cosine_decay_schedule(0.0, 0.05, 2, 10)
+ELEMENTWISE = [name for name in NAMES if all(f.elementwise for f in rules_of(runnable(name)))]
+
+
+def model(large=False):
+    """Odd sizes shard unevenly, and the layer of width 1 leaves one rank an empty shard."""
+    torch.manual_seed(0)
+    wide = 2 * layout.PACK_BELOW // 7 + 1 if large else 5  # large: just unpacked on rank 0 only
+    return nn.Sequential(
+        nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, wide), nn.Linear(wide, 1), nn.Linear(1, 3)
+    ).double()
+
+
+def ddp(net):
+    return nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+
+
+def fsdp(net):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(net[2], mesh=mesh)
+    return fully_shard(net, mesh=mesh)
+
+
+def train(net, optimizer, start, stop, shared=True):
+    updater = fo.Updater(net, optimizer)
+    for t in range(start, stop):
+        data = [part.chunk(2)[dist.get_rank()] if shared else part for part in batch(t)]
+        for i, half in enumerate(zip(*[part.chunk(2) for part in data], strict=True)):
+            updater.apply(
+                functools.partial(lambda half: loss_of(net, half) / 2, half), accumulate=i == 0
+            )
+    return [
+        (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone()
+        for p in net.parameters()
+    ]
+
+
+def alone(tx, steps, large=False):
+    net = model(large)
+    return train(net, fo.Optimizer(net, tx), 0, steps, shared=False)
+
+
+def resumed(wrap, tx, folder, compiled=False, large=False, **options):
+    """Three steps, a distributed save and load, and three more. They must equal six."""
+    options = StateDictOptions(**options)
+    first, second = wrap(model(large)), wrap(model(large))
+    optimizer, fresh = (fo.Optimizer(net, tx, compile=compiled) for net in (first, second))
+    train(first, optimizer, 0, 3)
+    saved = dict(
+        zip(["model", "optimizer"], get_state_dict(first, optimizer, options=options), strict=True)
+    )
+    if not options.full_state_dict:
+        dcp.save(saved, checkpoint_id=folder)
+        saved = dict(zip(saved, get_state_dict(second, fresh, options=options), strict=True))
+        dcp.load(saved, checkpoint_id=folder)
+    set_state_dict(
+        second,
+        fresh,
+        model_state_dict=saved["model"],
+        optim_state_dict=saved["optimizer"],
+        options=options,
+    )
+    result = train(second, fresh, 3, 6)
+    if not options.full_state_dict:  # a full state dict shares its replicated tensors
+        same(result, train(first, optimizer, 3, 6))
+    close(result, alone(tx, 6, large))
+
+
+def _dummy_step_seeds_nothing(folder):
+    for tx in (fo.rprop(0.01), fo.asgd(0.1), headline(SCHEDULE)):
+        net = fsdp(model())
+        optimizer = fo.Optimizer(net, tx)
+        get_state_dict(net, optimizer)
+        close(train(net, optimizer, 0, 3), alone(tx, 3))
+
+
+def _gathered_weights_are_not_stale(folder):
+    net = fsdp(model())
+    net.set_reshard_after_backward(False)
+    optimizer = fo.Optimizer(net, headline())
+    for t in range(3):
+        data = [part.chunk(2)[dist.get_rank()] for part in batch(t)]
+        optimizer.step(lambda data=data: (optimizer.zero_grad(), loss_of(net, data).backward()))
+    close([p.full_tensor() for p in net.parameters()], alone(headline(), 3))
+
+
+def _one_collective_a_norm(folder):
+    net = fsdp(model(large=True))
+    optimizer = fo.Optimizer(net, fo.chain(fo.clip_by_global_norm(1.0), fo.adamw()))
+    loss_of(net, batch()).backward()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert [event.name for event in profile.events() if event.name.startswith("gloo:")] == [
+        "gloo:all_reduce"
+    ]
+
+
+def _an_overflow_on_one_rank_skips_both(folder):
+    net = fsdp(model())
+    optimizer = fo.Optimizer(net, fo.apply_if_finite(fo.adam()))
+    loss_of(net, batch()).backward()
+    net[0].weight.grad.to_local()[0, 0] = torch.inf if dist.get_rank() else 0
+    optimizer.step()
+    same([p.full_tensor() for p in net.parameters()], list(model().parameters()))
+
+
+def _updater_over_a_foreign_optimizer(folder):
+    for wrap in (ddp, fsdp):
+        net = wrap(model())
+        updater = fo.Updater(
+            net, torch.optim.AdamW(net.parameters(), 0.01, foreach=False), "agc", 0.05, sam=fo.sam()
+        )
+        for t in range(3):
+            updater.apply(
+                functools.partial(
+                    loss_of, net, [part.chunk(2)[dist.get_rank()] for part in batch(t)]
+                )
+            )
+        tx = fo.chain(fo.adaptive_grad_clip(0.05, mask=~fo.glob("4.*")), fo.sam(), fo.adamw(0.01))
+        close(train(net, updater.optimizer, 0, 0), alone(tx, 3))
+
+
+def _what_would_be_rank_local_is_refused(folder):
+    with pytest.raises(ValueError, match="would not be global"):
+        ZeroRedundancyOptimizer(
+            model().parameters(), fo.Optimizer, tx=fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
+        )
+    net = fsdp(model())
+    with pytest.raises(ValueError, match="needs each parameter whole"):
+        train(net, fo.Optimizer(net, fo.adafactor()), 0, 1)
+    params = fo.detach(dict(fsdp(model()).named_parameters()))
+    with pytest.raises(ValueError, match="DTensor"):
+        fo.sgd().update(params, fo.sgd().init(params), params)
+
+
+def _fsdp1_is_refused(folder):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for original in (False, True):
+        net = FullyShardedDataParallel(
+            model(), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        with pytest.raises(ValueError, match="FSDP2"):
+            fo.Optimizer(net, fo.adam())
+
+
+def _a_plain_function_sees_dtensors(folder):
+    def normalise(updates, state, params):
+        return {name: u / u.square().sum().sqrt() for name, u in updates.items()}, state
+
+    tx = fo.chain(fo.GradientTransformation(lambda params: (), normalise), fo.adam(0.01))
+    net = fsdp(model())
+    close(train(net, fo.Optimizer(net, tx), 0, 3), alone(tx, 3))
+
+
+SCENARIOS = {
+    **{
+        f"headline-{wrap.__name__}-{'compiled' if compiled else 'eager'}": functools.partial(
+            resumed, wrap, headline(SCHEDULE), compiled=compiled, large=True
+        )
+        for wrap in (ddp, fsdp)
+        for compiled in (False, True)
+    },
+    "flattened-checkpoint": functools.partial(
+        resumed, fsdp, headline(SCHEDULE), flatten_optimizer_state_dict=True
+    ),
+    "full-checkpoint": functools.partial(resumed, fsdp, headline(SCHEDULE), full_state_dict=True),
+    **{
+        f"fsdp-{name}": functools.partial(resumed, fsdp, runnable(name))
+        for name in sorted({*OPTIMIZERS, *covering()} & {*ELEMENTWISE})
+    },
+    **{
+        scenario.__name__.strip("_"): scenario
+        for scenario in (
+            _dummy_step_seeds_nothing,
+            _gathered_weights_are_not_stale,
+            _one_collective_a_norm,
+            _an_overflow_on_one_rank_skips_both,
+            _updater_over_a_foreign_optimizer,
+            _what_would_be_rank_local_is_refused,
+            _fsdp1_is_refused,
+            _a_plain_function_sees_dtensors,
+        )
+    },
+}
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    layout.ONE_GRAPH_BLOCKS = 0
+    dist.init_process_group(
+        "gloo", f"file://{folder}/rendezvous", datetime.timedelta(minutes=3), 2, rank
+    )
+    for name, scenario in SCENARIOS.items():
+        try:
+            scenario(folder / name)
+            outcome = "ok"
+        except (Exception, pytest.fail.Exception):
+            outcome = traceback.format_exc()
+        (folder / f"{name}.{rank}").write_text(outcome)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), pathlib.Path(sys.argv[2]))

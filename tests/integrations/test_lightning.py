@@ -1,0 +1,173 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+
+import functorch_optim as fo
+from functorch_optim.integrations.lightning import SAMCallback
+
+from ..support import (
+    batch,
+    close,
+    headline,
+    loss_of,
+    network,
+    plain_sam_step,
+    same,
+    torch_headline,
+    weights,
+)
+
+# Advice on workers, loggers and hardware, which depends on the machine.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec.*:FutureWarning"),
+]
+BATCHES = 7
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, build, *middle, dtype=torch.float64, skipped=()):
+        super().__init__()
+        self.net, self.build, self.skipped = network(*middle, dtype=dtype), build, skipped
+
+    def training_step(self, data, batch_idx):
+        if batch_idx in self.skipped:
+            return None
+        loss = loss_of(self.net, [part.to(self.net[0].weight.dtype) for part in data])
+        self.log("calls", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", logger=False)
+        return {"loss": loss}
+
+    def configure_optimizers(self):
+        return self.build(self)
+
+
+def sam(module):
+    return fo.Optimizer(module, headline())
+
+
+def fit(module, epochs=1, resume=None, **options):
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options)
+    data = torch.utils.data.DataLoader([batch(t) for t in range(BATCHES)], batch_size=None)
+    trainer.fit(module, data, ckpt_path=resume)
+    return trainer
+
+
+def plain_loop(model, accumulated=1, skipped=(), autocast=False):
+    optimizer, dtype = torch_headline(model.named_parameters()), model[0].weight.dtype
+
+    def backward(start):
+        for t in sorted(set(range(start, min(start + accumulated, BATCHES))) - set(skipped)):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = loss_of(model, batch(t, dtype=dtype))
+            (loss / accumulated).backward()
+
+    for start in range(0, BATCHES, accumulated):
+        plain_sam_step(optimizer, lambda start=start: backward(start), max_norm=0.5)
+    return weights(model)
+
+
+def test_adamw_matches_torchs():
+    def scheduled(optimizer):
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    ours, theirs = (
+        Module(lambda m: scheduled(fo.Optimizer(m, fo.adamw()))),
+        Module(lambda m: scheduled(torch.optim.AdamW(m.parameters()))),
+    )
+    for module in (ours, theirs):
+        fit(module, 2, accumulate_grad_batches=2, gradient_clip_val=0.3, callbacks=[SAMCallback()])
+    close(weights(ours), weights(theirs))
+
+
+def test_sam_works_through_lightnings_closure():
+    module = Module(sam)
+    fit(module)
+    close(weights(module), plain_loop(network()))
+
+
+@pytest.mark.parametrize("accumulated", [1, 3])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_callback_matches_a_plain_loop_and_logs_once(accumulated, scaled):
+    module = Module(sam)
+    # Autocast leaves float64 alone, so this is the scaler's path at full precision.
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))] if scaled else []
+    trainer = fit(
+        module, accumulate_grad_batches=accumulated, callbacks=[SAMCallback()], plugins=plugins
+    )
+    close(weights(module), plain_loop(network(), accumulated))
+    assert trainer.callback_metrics["calls"] == BATCHES
+
+
+def test_the_callback_under_bf16():
+    module = Module(sam, dtype=torch.float32)
+    fit(module, accumulate_grad_batches=2, callbacks=[SAMCallback()], precision="bf16-mixed")
+    close(weights(module), plain_loop(network(dtype=torch.float32), 2, autocast=True), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_the_callback_when_a_micro_batch_is_skipped():
+    module = Module(sam, skipped=(0, 5))
+    fit(module, accumulate_grad_batches=3, callbacks=[SAMCallback()])
+    close(weights(module), plain_loop(network(), 3, skipped=(0, 5)))
+
+
+def _scaler():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]}
+
+
+@pytest.mark.parametrize("options", [lambda: {"accumulate_grad_batches": 2}, _scaler])
+def test_without_the_callback_a_wrong_sam_is_refused(options):
+    module = Module(sam)
+    with pytest.raises(ValueError, match=r"functorch_optim\.integrations"):
+        fit(module, **options())
+    same(weights(module), weights(network()))
+
+
+class Manual(Module):
+    def __init__(self, repeats):
+        super().__init__(sam)
+        self.automatic_optimization, self.repeats = False, repeats
+
+    def training_step(self, data):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss_of(self.net, data))
+        if self.repeats:
+            with optimizer.second_pass():
+                self.manual_backward(loss_of(self.net, data))
+        optimizer.step()
+
+
+def test_manual_optimization_uses_second_pass():
+    module = Manual(repeats=True)
+    fit(module)
+    close(weights(module), plain_loop(network()))
+    with pytest.raises(ValueError, match="computed no gradient"):
+        fit(Manual(repeats=False))
+
+
+def test_a_resume_matches_an_unbroken_run(tmp_path):
+    def run(epochs, resume=None):
+        module = Module(
+            lambda m: fo.Optimizer(m, headline(fo.linear_schedule(0.05, 0.0, 9))),
+            torch.nn.BatchNorm1d(7),
+        )
+        return module, fit(
+            module, epochs, resume, accumulate_grad_batches=2, callbacks=[SAMCallback()]
+        )
+
+    run(1)[1].save_checkpoint(tmp_path / "half.ckpt")
+    resumed, unbroken = run(2, tmp_path / "half.ckpt")[0], run(2)[0]
+    same(resumed.state_dict(), unbroken.state_dict())
+    assert unbroken.net[1].num_batches_tracked == 2 * BATCHES

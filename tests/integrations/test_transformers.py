@@ -1,0 +1,127 @@
+import pytest
+import torch
+import transformers
+
+import functorch_optim as fo
+from functorch_optim.integrations.transformers import SAMTrainer
+
+from ..support import (
+    batch,
+    close,
+    headline,
+    loss_of,
+    network,
+    plain_sam_step,
+    same,
+    torch_headline,
+    weights,
+)
+
+X, Y = batch(size=24)
+ROWS = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
+
+
+class Regressor(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def forward(self, x, labels):
+        return {"loss": loss_of(self.net, (x, labels))}
+
+
+def fit(folder, model, tx=None, trainer=transformers.Trainer, data=ROWS, resume=None, **options):
+    defaults = {
+        "max_steps": 6,
+        "per_device_train_batch_size": 4,
+        "weight_decay": 0.1,
+        "save_strategy": "no",
+        "train_sampling_strategy": "sequential",
+    }
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    arguments = transformers.TrainingArguments(folder, **{**defaults, **quiet, **options})
+    chosen = tx and (fo.Optimizer, {"tx": tx, "module": model})
+    trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=chosen).train(resume)
+    return weights(model)
+
+
+def test_the_chain_gives_the_base_rate_and_the_arguments_schedule_and_decay(tmp_path):
+    shared = {
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 2,
+        "gradient_accumulation_steps": 2,
+        "weight_decay": 0.3,
+    }
+    ours = fit(
+        tmp_path, Regressor(), fo.adamw(0.05, weight_decay=0.001), learning_rate=123.0, **shared
+    )
+    close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", learning_rate=0.05, **shared))
+
+
+def test_the_trainers_default_decay_of_zero_is_warned_about(tmp_path):
+    with pytest.warns(UserWarning, match=r"TrainingArguments\(weight_decay"):
+        fit(tmp_path, Regressor(), fo.adamw(), weight_decay=0.0)
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (headline(), r"functorch_optim\.integrations"),
+        (fo.adamw(fo.constant_schedule(0.1)), "two schedules"),
+    ],
+)
+def test_what_the_stock_trainer_would_get_wrong_is_refused(tmp_path, tx, message):
+    with pytest.raises(ValueError, match=message):
+        fit(tmp_path, Regressor(), tx)
+
+
+@pytest.mark.parametrize("accumulated", [1, 3])
+@pytest.mark.parametrize("clipper", ["chain", "trainer"])
+def test_sam_matches_a_plain_loop(tmp_path, accumulated, clipper):
+    model, size = network(), 4 * accumulated
+    optimizer = torch_headline(model.named_parameters())
+    for t in range(6):
+        rows = slice(t * size % 24, t * size % 24 + size)
+        plain_sam_step(
+            optimizer, lambda rows=rows: loss_of(model, (X[rows], Y[rows])).backward(), max_norm=0.5
+        )
+    tx, bound = (
+        (headline(), 0.0) if clipper == "chain" else (fo.chain(fo.sam(), fo.adamw(1e-2)), 0.5)
+    )
+    ours = fit(
+        tmp_path,
+        Regressor(),
+        tx,
+        SAMTrainer,
+        lr_scheduler_type="constant",
+        max_grad_norm=bound,
+        gradient_accumulation_steps=accumulated,
+    )
+    close(ours, weights(model))
+
+
+@pytest.mark.parametrize(
+    "tx", [headline(), fo.schedule_free_adamw(weight_decay=0.1)], ids=["sam", "schedule-free"]
+)
+def test_a_language_model_with_dropout_resumes_like_an_unbroken_run(tmp_path, tx):
+    tokens = torch.randint(20, (32, 6))
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+
+    def run(resume=None):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=20,
+            n_positions=8,
+            n_embd=8,
+            n_layer=1,
+            n_head=2,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
+        options = {"save_strategy": "steps", "save_steps": 3, "gradient_accumulation_steps": 2}
+        return fit(
+            tmp_path, transformers.GPT2LMHeadModel(config), tx, SAMTrainer, rows, resume, **options
+        )
+
+    unbroken = run()
+    same(run(str(tmp_path / "checkpoint-3")), unbroken)

@@ -1,0 +1,134 @@
+"""`check_transformation` names each way of breaking the contract."""
+
+import subprocess
+import sys
+
+import optree
+import pytest
+import torch
+
+import functorch_optim as fo
+from functorch_optim._engine import kernel
+from functorch_optim.testing import check_transformation
+
+from ..own_rules import langevin
+from ..support import cloned, random_params, same
+
+
+def plain(update, init=lambda params: ()):
+    return fo.GradientTransformation(init, update)
+
+
+def scaled(updates, factor):
+    return optree.tree_map(lambda u: u * factor, updates)
+
+
+class writes_to_the_gradient(fo.Rule):
+    def update_leaf(self, grad, state, param, s):
+        return grad.mul_(2), {}
+
+
+class writes_to_its_state(fo.Rule):
+    def init_leaf(self, param):
+        return {"total": torch.zeros_like(param)}
+
+    def update_leaf(self, grad, state, param, s):
+        return state["total"].add_(grad), {}
+
+
+class writes_to_the_weights(fo.Rule):
+    def update_leaf(self, grad, state, param, s):
+        param.mul_(0.99)
+        return grad, {}
+
+
+class writes_in_init(fo.Rule):
+    def init_leaf(self, param):
+        return {"zeros": param.zero_()}
+
+
+class divides_by_zero(fo.Rule):
+    def update_leaf(self, grad, state, param, s):
+        return grad / 0, {}
+
+
+def counts_outside():
+    calls = []
+    return plain(lambda u, s: (calls.append(1) or scaled(u, len(calls)), s))
+
+
+def reads_the_grad_mode():
+    return plain(lambda u, s: (scaled(u, 1 + torch.is_grad_enabled()), s))
+
+
+def keeps_an_attribute():
+    def update(updates, state):
+        new = state.clone()
+        new.calls = getattr(state, "calls", 0) + 1
+        return scaled(updates, new.calls), new
+
+    return plain(update, lambda params: torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    ("tx", "cause"),
+    [
+        (writes_to_the_gradient(), "update writes to an input at step 0. At 'grads/"),
+        (writes_to_its_state(), "update writes to an input at step 0. At 'state/total/"),
+        (writes_to_the_weights(), "update writes to an input at step 0. At 'params/"),
+        (writes_in_init(), "init writes to its input"),
+        (counts_outside(), "update has hidden state"),
+        (langevin(), "update has hidden state"),
+        (plain(lambda u, s: (u, s), lambda params: torch.rand(())), "init has hidden state"),
+        (plain(lambda u, s: (u, s.double()), lambda params: torch.ones(())), "keep its form"),
+        (plain(lambda u, s: (u, s.repeat(2)), lambda params: torch.ones(1)), "keep its form"),
+        (plain(lambda u, s: (u, [*s, 1]), lambda params: [0]), "changed the structure"),
+        (divides_by_zero(), "infinite or NaN"),
+        (reads_the_grad_mode(), "do not agree: fo.make_step and tx.update give other weights"),
+        (keeps_an_attribute(), "A resume is not exact in tx.update"),
+        (fo.masked(fo.clip(1.0), fo.glob("encoder.*")), "pass your own.*matches no parameter"),
+    ],
+)
+def test_a_violation_is_named(tx, cause):
+    with pytest.raises(AssertionError, match=cause):
+        check_transformation(tx)
+
+
+def test_it_notices_a_fault_of_the_engine(monkeypatch):
+    total = kernel._total
+    monkeypatch.setattr(kernel, "_total", lambda *args: total(*args) * (1 + 1e-4))
+    with pytest.raises(AssertionError, match="three ways do not agree"):
+        check_transformation(fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(1.0)))
+
+
+def test_it_takes_own_params_and_extras_and_changes_neither():
+    params = random_params({"encoder.weight": (3, 2), "head": (2,)}, torch.float32)
+    before = cloned(params)
+    by_loss = plain(lambda u, s, *, loss: (scaled(u, 1 / loss), s))
+    tx = fo.chain(fo.masked(by_loss, fo.glob("encoder.*")), fo.sgd(0.1))
+    check_transformation(tx, params, extras={"loss": 2.0})
+    same(params, before)
+
+
+def test_bad_arguments_are_no_assertion_errors():
+    with pytest.raises(ValueError, match="Call it"):
+        check_transformation(fo.scale_by_adam)
+    with pytest.raises(ValueError, match="2 or more"):
+        check_transformation(fo.sgd(), steps=1)
+
+
+@pytest.mark.slow
+def test_it_needs_neither_pytest_nor_hypothesis_nor_assert_statements():
+    script = """if True:
+        import sys
+        sys.modules["pytest"] = sys.modules["hypothesis"] = None
+        import torch, functorch_optim as fo
+        from functorch_optim.testing import check_transformation
+        check_transformation(fo.adam())
+        drawing = fo.GradientTransformation(lambda w: torch.rand(()), lambda u, s: (u, s))
+        try:
+            check_transformation(drawing)
+        except AssertionError as error:
+            print(error)
+    """
+    assert b"hidden state" in subprocess.check_output([sys.executable, "-O", "-c", script])

@@ -42,6 +42,7 @@ nav:
       - writing.md
       - performance.md
       - limits.md
+      - upgrading.md
   - Reference:
       - reference/running.md
       - reference/optimizers.md

@@ -122,6 +122,9 @@ class Passes:
             for param in params:
                 param.grad = None
             yield needed
+            for param in params:  # before the weights go back
+                if (grad := engine.storage.apart(param.grad)) is not param.grad:
+                    param.grad = grad
         if all(param.grad is None for param in params):
             if needed:
                 raise ValueError(_NOTHING_COMPUTED)

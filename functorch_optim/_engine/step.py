@@ -16,7 +16,6 @@ from .._step.state import checked_state, inner_state, outer_state
 from .._trees.leaves import leaves_of, pair
 from .._trees.structure import Tree
 from .engine import Engine
-from .sharding import local
 from .storage import param_form
 
 Params = TypeVar("Params")
@@ -80,7 +79,7 @@ class _Step:
 
         def objective(_: Sequence[Tensor]) -> Grads:
             second = self._pair(engine, extras["grad_fn"](params), "the result of grad_fn")
-            return [_outside_of(engine, grad) for grad in second]
+            return [engine.storage.apart(grad) for grad in second]
 
         first = self._pair(engine, grads, "grads")
         can_evaluate = extras.get("grad_fn") is not None
@@ -137,10 +136,3 @@ class _Step:
         if paired is None or [getattr(grad, "shape", None) for grad in paired] != self._shapes:
             paired = pair(plan.leaves, grads, what)
         return plan.without_frozen(paired) if True in plan.frozen else paired
-
-
-def _outside_of(engine: Engine, grad: Tensor | None) -> Tensor | None:
-    """The gradient of |w|^2 / 2 may be w itself, which is about to be restored."""
-    if grad is None or grad.layout != torch.strided:
-        return grad
-    return grad.clone() if local(grad) in engine.storage.written else grad

@@ -95,6 +95,12 @@ class Storage:
         """
         return self._pointers == self._pointers_of([*params, *state])
 
+    def apart(self, grad: Tensor | None) -> Tensor | None:
+        """The gradient, or a copy if it lies in the weights, as that of `|w|^2 / 2` may."""
+        if grad is None or grad.layout != torch.strided:
+            return grad
+        return grad.clone() if local(grad) in self.written else grad
+
     def release(self) -> None:
         """Make `holds` false until the next `bind`."""
         self._pointers = None

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 import functorch_optim as fo
 from functorch_optim import config
-from functorch_optim.config import from_config
+from functorch_optim.config import _registry, from_config
 
 from ..catalogue import OPTIMIZERS
 from ..support import close, torch_trained, trained
@@ -322,3 +322,41 @@ def test_nothing_is_imported_or_evaluated(section):
     with pytest.raises(ValueError, match=r"^optimizer\."):
         from_config({"optimizer": section})
     assert "this" not in sys.modules
+
+
+def test_a_config_can_name_every_optimizer_and_schedule():
+    for name in OPTIMIZERS:
+        assert _registry.OPTIMIZERS.find(name, "") is getattr(fo, name)
+    for name in [name for name in fo.__all__ if re.search("_schedules?$|^exponential", name)]:
+        assert _registry.SCHEDULES.find(name, "") is getattr(fo, name)
+
+
+def test_a_registration_wins_over_a_name_that_was_added_after_the_first_release():
+    registry = _registry.Registry("optimizer", reserved="sgd", added="adam")
+    assert registry.find("Adam", "") is fo.adam
+    registry.add("ADAM", fo.lion)
+    assert registry.find("Adam", "") is fo.lion
+
+
+@pytest.mark.parametrize("rate", [0, 0.01, 0.5])
+@pytest.mark.parametrize("place", ["groups", "parts"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "{name: warmup_cosine_decay, warmup_steps: 2, init_value: 0.05, end_value: 0.1}",
+        "{name: warmup_stable_decay, warmup_steps: 1, cooldown_steps: 2, end_value: 0.1}",
+        "{name: linear, end_value: 0.1}",
+        "{name: exponential_decay, decay_rate: 0.001, end_value: 0.1}",
+    ],
+)
+def test_an_own_rate_never_passes_its_own_peak(schedule, place, rate):
+    own = f"lr: {rate}" if place == "groups" else f"optimizer: {{name: sgd, lr: {rate}}}"
+    text = f"optimizer: {{name: sgd, lr: 1}}\nschedule: {schedule}\n"
+    text += f"{place}: {{own: {{match: a, {own}}}}}"
+    tx, ones = built(text, total_steps=6), {"a": torch.ones(()), "b": torch.ones(())}
+    state, rates = tx.init(ones), []
+    for _ in range(8):
+        updates, state = tx.update(ones, state, ones)
+        rates.append((-float(updates["a"]), -float(updates["b"])))
+    assert max(own for own, _ in rates) == pytest.approx(rate)
+    assert rates[-1] == pytest.approx((min(rate, 0.1), 0.1))

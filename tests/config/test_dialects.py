@@ -10,7 +10,18 @@ from torch import nn
 
 from functorch_optim.config import dlk, genforce, openocr
 
-from ..support import batch, close, loss_of, network, same, through_a_file, train, weights
+from ..support import (
+    batch,
+    close,
+    loss_of,
+    network,
+    same,
+    through_a_file,
+    torch_trained,
+    train,
+    weights,
+)
+from ..transforms.test_against_authors import PARAMS, STEPS, adan, by_formula
 
 L, S, EPOCHS = 6.5e-4, 10, 20
 T = S * EPOCHS
@@ -292,3 +303,11 @@ def test_dlk_ignores_groups_outside_the_order_and_a_tied_weights_other_names():
 def test_dlk_names_a_bad_order(order, message):
     with pytest.raises(ValueError, match=message):
         dlk.build_optimizer("sgd", {"optimizer_special_groups": {"order": order}}, network())
+
+
+def test_dlks_adan_has_its_authors_formula_and_dlks_defaults():
+    def theirs(named):
+        return dlk.build_optimizer("adan", {}, torch.nn.ParameterDict(named))
+
+    expected = by_formula(adan, 1e-3, dict.fromkeys(PARAMS, 0.02))
+    close(torch_trained(theirs, PARAMS, STEPS), expected)

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 import functorch_optim as fo
 from functorch_optim._engine import layout
 
+from .. import own_rules as own
 from ..catalogue import NAMES, OPTIMIZERS, covering, rules_of, runnable
 from ..support import batch, close, headline, loss_of, same
 
@@ -178,6 +179,15 @@ def _a_plain_function_sees_dtensors(folder):
     close(train(net, fo.Optimizer(net, tx), 0, 3), alone(tx, 3))
 
 
+def _a_users_rule_runs_on_shards_only_if_it_is_elementwise(folder):
+    mixed = fo.chain(own.soft_momentum(), own.older_norm(), own.vote(), own.reads_settings())
+    resumed(fsdp, fo.chain(mixed, fo.sgd(0.1)), folder)
+    for rule in (own.unit_norm(), own.halved_if_matrix(), own.langevin(), own.column_statistics()):
+        net = fsdp(model())
+        with pytest.raises(ValueError, match="needs each parameter whole, because it"):
+            train(net, fo.Optimizer(net, fo.chain(rule, fo.sgd(0.1))), 0, 1)
+
+
 SCENARIOS = {
     **{
         f"headline-{wrap.__name__}-{'compiled' if compiled else 'eager'}": functools.partial(
@@ -205,6 +215,7 @@ SCENARIOS = {
             _what_would_be_rank_local_is_refused,
             _fsdp1_is_refused,
             _a_plain_function_sees_dtensors,
+            _a_users_rule_runs_on_shards_only_if_it_is_elementwise,
         )
     },
 }

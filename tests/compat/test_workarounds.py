@@ -1,0 +1,74 @@
+"""Pins what each workaround assumes of torch or of Python."""
+
+import collections
+import pickle
+import pickletools
+
+import pytest
+import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import functorch_optim as fo
+from functorch_optim._compat import guards
+from functorch_optim._compat.dummy_step import is_dummy_step
+from functorch_optim._compat.late_binding import EarlyBound
+from functorch_optim._compat.raw_copy import copy_bytes, memory_of
+from functorch_optim._compat.zero import called_by_zero
+
+from ..catalogue import NAMES, runnable
+from ..released.cases import CHAINS
+from ..support import Run, network, random_params, same
+
+
+def test_bytes_are_copied_between_slices_and_no_further():
+    target, source = torch.zeros(6), torch.arange(6.0)
+    copy_bytes([memory_of(target[1:3])], [memory_of(source[4:])])
+    same(target, torch.tensor([0.0, 4, 5, 0, 0, 0]))
+
+
+def test_the_distributed_checkpoints_first_step_has_zero_rates_and_gradients():
+    model, seen = network(), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(lambda o, *_: seen.append(is_dummy_step(o.param_groups)))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.param_groups[0]["lr"] = 0.0
+    model(torch.ones(4).double()).sum().backward()
+    optimizer.step()
+    assert seen == [True, False]
+
+
+def test_zero_is_recognised_by_the_module_that_defines_it():
+    namespace = {"__name__": ZeroRedundancyOptimizer.__module__, "ask": called_by_zero}
+    assert (eval("ask()", namespace), called_by_zero()) == (True, False)
+
+
+def test_a_function_is_called_with_its_variables_as_they_were():
+    bound = []
+    for x in range(3):
+        bound.append(EarlyBound(lambda: x))  # noqa: B023
+    assert ([function() for function in bound], x) == ([0, 1, 2], 2)
+
+
+@pytest.mark.parametrize(("trusted", "expected"), [(True, [1, 1]), (False, [1, 2])])
+def test_only_a_trusted_function_skips_the_guards(monkeypatch, trusted, expected):
+    monkeypatch.setattr(guards, "inductor", lambda graph, examples: graph.forward)
+    settings = collections.OrderedDict(gain=1)
+    function, results = guards.Compiled(lambda x: [x * settings["gain"]], False, trusted), []
+    for settings["gain"] in (1, 2):
+        results += function.ready("one signature", [torch.ones(())])()
+    assert results == expected
+
+
+def _modules_in(value):
+    texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(value)) if isinstance(arg, str)]
+    return {text for text in texts if text.startswith("functorch_optim")}
+
+
+def test_pickles_name_public_modules_only():
+    model, params = network(), random_params({"0.weight": (3, 2), "0.bias": (3,)})
+    chains = [*CHAINS.values(), *map(runnable, NAMES)]
+    stepped = Run("adapter", fo.chain(fo.gsam(), fo.adan(0.1)), params).step()
+    updater = fo.Updater(model, torch.optim.SGD(model.parameters()), "agc", 1.0, sam=fo.sam())
+    saved = [chains, stepped.optimizer, fo.make_step(chains[0]), updater]
+    assert _modules_in(saved) == {"functorch_optim", "functorch_optim.pinned"}

@@ -1,0 +1,46 @@
+"""Chains that climb."""
+
+import pytest
+import torch
+
+import functorch_optim as fo
+
+from ..support import EAGER_FORMS, close, random_params, trained
+
+PARAMS, RATE = random_params(), fo.cosine_decay_schedule(0.1, 10)
+
+
+@pytest.mark.parametrize("form", ["step", "adapter"])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        fo.scale_by_adam(),
+        fo.chain(fo.clip(1.0), fo.scale_by_rms(), fo.scale(0.1)),
+        fo.chain(fo.scale_by_lion(), fo.scale(RATE)),
+        fo.partition({"a": (fo.min_ndim(2), fo.scale_by_adam()), "b": (None, fo.sgd())}),
+    ],
+)
+def test_stepping_with_a_chain_that_never_negates_warns(form, tx):
+    with pytest.warns(UserWarning, match="no stage negates it") as caught:
+        trained(form, tx, PARAMS)
+    assert [warning.filename.endswith("support.py") for warning in caught] == [True]
+
+
+def test_the_pure_update_and_a_waived_chain_do_not_warn():
+    climbing = trained("pure", fo.scale_by_adam(), PARAMS)
+    close(trained("adapter", fo.chain(fo.scale_by_adam(), check=False), PARAMS), climbing)
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+@pytest.mark.parametrize(
+    "ending",
+    [
+        (fo.scale(RATE), fo.scale(-1.0)),
+        (fo.scale(-1.0), fo.scale(RATE)),
+        (fo.scale(lambda count: -RATE(count)),),
+        (fo.scale(RATE), fo.scale(torch.tensor(-1.0))),
+    ],
+)
+def test_optaxs_ways_to_negate_are_accepted_in_silence(form, ending):
+    expected = trained("pure", fo.adam(RATE), PARAMS)
+    close(trained(form, fo.chain(fo.scale_by_adam(), *ending), PARAMS), expected)

@@ -47,6 +47,8 @@ class PlainFunctions:
         on: Tensor | None,
     ) -> tuple[dict[int, Tensor | None], Tree]:
         """The members' new updates by leaf, and the new state, which stands still unless `on`."""
+        if True not in members and is_empty(state):  # a tree like its params was not kept
+            return {}, ()
         params_tree = None if params is None else leaves.subtree(params, members)
         arguments = [leaves.subtree(updates, members), state]
         keywords = {key: value for key, value in extras.items() if self.takes(key)}

@@ -71,3 +71,9 @@ def test_none_from_a_plain_stage_skips_the_leaf(form):
     params, adamw = random_params(), fo.adamw(0.1, weight_decay=0.5)
     expected = trained("pure", adamw, params) | {"a.bias": params["a.bias"]}
     close(trained(form, fo.chain(drop, adamw), params), expected)
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+def test_a_plain_stage_may_have_no_leaf(form):
+    tx = fo.chain(fo.masked(heavy_ball, fo.min_ndim(9)), MOMENTUM)
+    close(trained(form, tx, random_params()), trained("pure", MOMENTUM, random_params()))

@@ -74,6 +74,9 @@ def scaling_table(options: argparse.Namespace) -> None:
     table("Ten times the leaves", "", "cost", "1,000 leaves, ms", "10,000 leaves, ms")
     for name, ratio in scaling.tenfold(options.device, options.seconds):
         line(name, *cells(ratio))
+    table("Ten times the groups", "", "cost", "50, ms", "500, ms")
+    for name, ratio in scaling.tenfold_groups(options.seconds):
+        line(name, *cells(ratio))
 
 
 def model_table(options: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import functorch_optim as fo
-from functorch_optim.integrations.transformers import SAMTrainer
+from functorch_optim.integrations.transformers import ChainTrainer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=pathlib.Path, help="a UTF-8 text file")
@@ -37,7 +37,7 @@ tx = fo.chain(
     fo.sam(rho=0.05),
     fo.scale_by_adam(),
     fo.add_decayed_weights(0.1, mask=~fo.glob("*.bias", "*.ln_*")),
-    fo.scale_by_learning_rate(1e-4),  # the base rate: the Trainer's learning_rate is not used
+    fo.scale_by_learning_rate(1.0),  # the Trainer's learning_rate takes its place
 )
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -45,21 +45,22 @@ with tempfile.TemporaryDirectory() as scratch:
         scratch,
         max_steps=options.steps,
         per_device_train_batch_size=4,
+        learning_rate=1e-4,
         lr_scheduler_type="cosine",
         warmup_steps=options.steps // 10,
-        weight_decay=0.1,  # the Trainer's groups set the decay, and its default is 0
+        weight_decay=0.1,  # it replaces the chain's, and its default is 0
         max_grad_norm=0.0,  # the chain clips
         logging_steps=10,
         save_strategy="no",
         dataloader_pin_memory=False,
         report_to=[],
     )
-    trainer = SAMTrainer(
+    trainer = ChainTrainer(
         model,
         arguments,
         train_dataset=rows[:-held_out],
         eval_dataset=rows[-held_out:],
-        optimizer_cls_and_kwargs=(fo.Optimizer, {"tx": tx, "module": model}),
+        tx=tx,
     )
     before = trainer.evaluate()["eval_loss"]
     trainer.train()

@@ -1,7 +1,11 @@
 """JAX-style optimizers for PyTorch: pure, composable, compiled, and drop-in."""
 
+from . import optim as optim
 from . import pinned as _pinned
+from ._adapter.checkpoint import LoadReport
+from ._adapter.classes import optimizer_class
 from ._adapter.optimizer import Optimizer
+from ._compat import hydra as _hydra
 from ._compat import old_names as _old_names
 from ._engine.step import make_step
 from ._plan.description import describe
@@ -58,6 +62,7 @@ from ._transforms.rprop import rprop, scale_by_rprop
 from ._transforms.sam import asam, gsam, sam
 from ._transforms.scaling import scale, scale_by_learning_rate
 from ._transforms.schedule_free import scale_by_schedule_free, schedule_free_adamw
+from ._transforms.tracking import track_norms
 from ._transforms.trust_ratio import lamb, lars, scale_by_trust_ratio
 from ._transforms.weights import average_weights, compensate_rounding, lookahead
 from ._transforms.yogi import scale_by_yogi, yogi
@@ -73,6 +78,7 @@ __all__ = [
     "GradientTransformation",
     "Group",
     "Hyper",
+    "LoadReport",
     "Mask",
     "Optimizer",
     "Range",
@@ -137,6 +143,7 @@ __all__ = [
     "nadam",
     "named",
     "novograd",
+    "optimizer_class",
     "partition",
     "piecewise_constant_schedule",
     "polynomial_schedule",
@@ -175,6 +182,7 @@ __all__ = [
     "state_dict",
     "times",
     "trace",
+    "track_norms",
     "warmup_cosine_decay_schedule",
     "warmup_stable_decay_schedule",
     "with_groups",
@@ -186,3 +194,6 @@ __all__ = [
 _old_names.publish(globals())
 _old_names.publish(vars(_pinned))
 _old_names.keep_old_paths()
+for _value in map(globals().get, {*__all__} - {"Range", "Traits"}):
+    if isinstance(_value, type):
+        _hydra.keep_whole(_value)

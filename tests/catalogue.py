@@ -20,6 +20,7 @@ _REQUIRED = {
     "lr": RATE,
     "tx": fo.adam(RATE),
     "name": "inner",
+    "label": "grad",
     "max_norm": 1.0,
     "max_delta": 0.5,
     "threshold": 0.5,

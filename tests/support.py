@@ -28,6 +28,11 @@ def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def same_values(actual, expected):
+    """For an old checkpoint, whose `step` is an integer."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)
+
+
 def through_a_file(checkpoint):
     file = io.BytesIO()
     torch.save(checkpoint, file)

@@ -15,7 +15,7 @@ import torch
 import yaml
 
 import functorch_optim as fo
-from functorch_optim import config, testing
+from functorch_optim import config, optim, testing
 from functorch_optim.integrations import lightning, transformers
 from functorch_optim.testing import strategies
 
@@ -49,7 +49,7 @@ def test_each_config_in_the_manual_builds(text):
 
 def _public_names():
     modules = [fo, config, config.dlk, config.genforce, config.openocr, lightning, transformers]
-    modules += [testing, strategies]
+    modules += [testing, strategies, optim]
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
@@ -79,7 +79,7 @@ def _is_a_rule(cls):
 def test_every_public_function_says_what_each_argument_means():
     for name, value in _documented().items():
         assert value.__doc__, name
-        if value is transformers.SAMTrainer:  # its arguments are the Trainer's
+        if value is transformers.SAMTrainer or ".optim." in name:  # they have another's arguments
             continue
         section = inspect.getdoc(value).partition("Args:\n")[2].partition("\n\n")[0]
         described = set(re.findall(r"^    \**(\w+):", section, re.M))

@@ -7,184 +7,132 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from .._engine.sharding import distributed_like
-from .._plan.plan import Plan
-from .._rule.numerics import initial_dtype
-from .._rule.rule import options_only
-from .._rule.specs import StateSpec
-from .._step.checkpoint import FORMAT_VERSION, check_origin, check_shape, signature
-from .._trees.messages import difference, listing
-from .._trees.names import unwrapped
-from .draft import UNNAMED, ParamGroup
+from .._step.checkpoint import FORMAT_VERSION, check_origin, signature
+from .._trees.messages import listing
+from .._trees.names import aliases_in
+from .draft import Draft, ParamGroup, params_of
 from .evaluation import TRAIN_MODE, TRAIN_PARAMS
-from .plain_state import PlainStates
-from .reader import GroupReader
+from .pairing import pair_params, saved_values, warn_of_overrides
+from .saved_state import SavedState, damaged
 from .state import AdapterState
-from .torch_checkpoint import check_torch_groups, complete_torch_state, foreign
+from .torch_checkpoint import check_torch_groups, complete_torch_state, has_been_through_torch
+from .torch_keys import DECOUPLED, decays_after_normalising
+from .unlisted import listed
 
 # These two are in each group, because torch.distributed.checkpoint drops other top-level keys.
 VERSION, CHAIN = "format_version", "chain"
-Entry = dict[str, Any]
+
+
+class LoadReport(NamedTuple):
+    """What `Optimizer.load_state_dict` left out. A key is `exp_avg/head.weight`, or the tree's.
+
+    Args:
+        missing_keys: State that begins anew, because the checkpoint has none that fits.
+        unexpected_keys: Saved state that was not loaded.
+    """
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Loaded(NamedTuple):
     """A checkpoint that has been seen to fit, as copies that the optimizer can take over."""
 
     groups: list[ParamGroup]
-    state: dict[Tensor, Entry]
+    state: SavedState
+    report: LoadReport
 
 
 def read_checkpoint(
-    checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], adapter: AdapterState
+    checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], adapter: AdapterState, strict: bool
 ) -> Loaded:
+    saved_groups, by_id = _contents(checkpoint)
+    chain = signature(adapter.tx)
+    check_origin(checkpoint.get(VERSION, FORMAT_VERSION), None, None)
+    ours = any(CHAIN in group for group in saved_groups)
+    origins = {(str(g.get(VERSION)), str(g.get(CHAIN))): g for g in saved_groups if ours}
+    for saved in origins.values():
+        check_origin(saved.get(VERSION), saved.get(CHAIN), adapter.tx if strict else None)
+    partners, others = pair_params(groups, saved_groups, strict)
+    entries = [{} if p is None else listed(by_id.get(str(p.id))) for p in partners]
+    from_torch = not ours or has_been_through_torch(entries, saved_groups)
+    draft = Draft(adapter.tx, groups, aliases_in(adapter.module))
+    values = saved_values(draft, groups, saved_groups, partners) if strict else [{}] * len(groups)
+    if strict and from_torch:
+        check_torch_groups(draft, groups, values)
+    elif strict:
+        _check_values(draft, groups, values)
+    stamp = {VERSION: FORMAT_VERSION, CHAIN: chain}
+    in_eval_mode = not all(group.get(TRAIN_MODE, True) for group in saved_groups)
+    if TRAIN_MODE in groups[0]:
+        stamp[TRAIN_MODE] = not in_eval_mode
+    decoupled = decays_after_normalising(adapter.tx)
+    merged = [
+        {**group, **copy.deepcopy(_news(group, own, decoupled)), **stamp}
+        for group, own in zip(groups, values, strict=True)
+    ]
+    if in_eval_mode and any(entries) and not any(TRAIN_PARAMS in entry for entry in entries):
+        raise ValueError(
+            "The checkpoint was saved in eval mode, but lacks the training weights. With "
+            "torch.distributed.checkpoint, call optimizer.train() before saving."
+        )
+    params = params_of(groups)
+    reader = adapter.read(merged, dict(zip(params, entries, strict=True)))
+    if from_torch:
+        complete_torch_state(reader, params, entries, strict)
+    rest = {other.name: listed(by_id.get(str(other.id))) for other in others}
+    state = SavedState(reader.plan_over(params), entries, rest, strict, exact=not from_torch)
+    if strict:
+        warn_of_overrides(draft, groups, values)
+    return Loaded(merged, state, LoadReport(state.missing, state.unexpected))
+
+
+def _contents(checkpoint: Any) -> tuple[list[Mapping[str, Any]], dict[str, Mapping[str, Any]]]:
+    """The groups, and the entries by id. JSON and safetensors turn an id into text."""
     if not {"state", "param_groups"} <= checkpoint.keys():
         raise ValueError(
             "An optimizer's checkpoint has the keys 'state' and 'param_groups', but this has "
             f"{listing(list(checkpoint))}."
         )
-    saved_groups, chain = checkpoint["param_groups"], signature(adapter.tx)
-    ours = any(CHAIN in group for group in saved_groups)
-    check_origin(checkpoint.get(VERSION, FORMAT_VERSION), chain, chain)
-    for saved in saved_groups if ours else ():
-        check_origin(saved.get(VERSION), saved.get(CHAIN), chain)
-    pairs = _pair_groups(groups, saved_groups)
-    merged, state = [], {}
-    for group, (saved, ids) in zip(groups, pairs, strict=True):
-        values = {
-            key: value for key, value in saved.items() if key not in ("params", "param_names")
-        }
-        merged.append({**group, **copy.deepcopy(values), VERSION: FORMAT_VERSION})
-        for param, saved_id in zip(group["params"], ids, strict=True):
-            entry = {
-                k: v for k, v in checkpoint["state"].get(saved_id, {}).items() if v is not None
-            }
-            if entry:
-                state[param] = entry
-    reader = adapter.read(merged, state)
-    if not ours:
-        check_torch_groups(reader, [saved for saved, _ in pairs])
-        complete_torch_state(reader, state)
-    if (
-        state
-        and not merged[0].get(TRAIN_MODE, True)
-        and not any(TRAIN_PARAMS in e for e in state.values())
+    groups, state = checkpoint["param_groups"], checkpoint["state"]
+    if not isinstance(groups, Sequence) or not all(
+        isinstance(group, Mapping) and isinstance(group.get("params"), Sequence) for group in groups
     ):
-        raise ValueError(
-            "The checkpoint was saved in eval mode, but lacks the training weights. With "
-            "torch.distributed.checkpoint, call optimizer.train() before saving."
-        )
-    return Loaded(merged, _checked_copies(reader, state))
+        raise damaged("'param_groups' is no list of dicts with 'params'")
+    if not (isinstance(state, Mapping) and all(isinstance(e, Mapping) for e in state.values())):
+        raise damaged("'state' is no dict of dicts")
+    ids = [str(saved_id) for group in groups for saved_id in group["params"]]
+    if len(set(ids)) < len(ids):
+        raise damaged("its param groups list a parameter twice")
+    by_id = {str(saved_id): entry for saved_id, entry in state.items()}
+    strays = sorted({saved_id for saved_id, entry in by_id.items() if entry} - set(ids))
+    if strays:
+        raise damaged(f"it has state for {listing(strays)}, which no param group lists")
+    return list(groups), by_id
 
 
-def _names(groups: Sequence[Mapping[str, Any]]) -> list[list[str]] | None:
-    """Each group's names, if they tell all parameters apart."""
-    flat = unwrapped([name for group in groups for name in group.get("param_names", ())])
-    complete = len(set(flat)) == sum(len(group["params"]) for group in groups)
-    if not complete or any(name.startswith(UNNAMED) for name in flat):
-        return None
-    names = iter(flat)
-    return [[next(names) for _ in group["params"]] for group in groups]
+def _check_values(
+    draft: Draft, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
+) -> None:
+    """Between two spellings of a chain, only a stage that is disabled may come or go."""
+    for g, leaf in {g: leaf for leaf, g in enumerate(draft.group_of)}.items():
+        for key, stage in draft.owners(leaf).items():
+            if key not in values[g] and not stage.disabled:
+                raise damaged(f"a param group lacks {key!r}")
+        for key in ("weight_decay", "momentum", "maximize"):
+            if values[g].get(key) and key not in groups[g]:
+                raise ValueError(
+                    f"The checkpoint is of another chain: it sets {key}={values[g][key]}, which "
+                    "no stage reads. To keep what matches, pass strict=False."
+                )
 
 
-def _pair_groups(groups: Sequence[ParamGroup], saved: Sequence[Any]) -> list[tuple[Any, list[Any]]]:
-    """For each group: its saved twin, and the saved id of each of its parameters."""
-    names, saved_names = _names(groups), _names(saved)
-    by_name = names is not None and saved_names is not None
-    if names is not None and saved_names is not None:
-        ours, theirs = ([n for group in side for n in group] for side in (names, saved_names))
-        missing, extra = sorted(set(ours) - set(theirs)), sorted(set(theirs) - set(ours))
-        if missing or extra:
-            raise ValueError(
-                f"The checkpoint is of another model: {difference(missing, extra, 'it')}."
-            )
-    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved))
-    if (sorted(sizes) != sorted(saved_sizes)) if by_name else (sizes != saved_sizes):
-        raise ValueError(
-            f"The checkpoint has param groups of sizes {saved_sizes}, and this optimizer of "
-            f"{sizes}. Build the optimizer with the model and the groups that saved it."
-        )
-    if names is None or saved_names is None:
-        return [(group, list(group["params"])) for group in saved]
-    twins: dict[frozenset[str], list[int]] = {}
-    for i, own in enumerate(saved_names):
-        twins.setdefault(frozenset(own), []).append(i)
-    pairs = []
-    for own in names:
-        if not twins.get(frozenset(own)):
-            raise ValueError(
-                f"The checkpoint has no param group of exactly {listing(own)}. "
-                "Build the optimizer with the groups that saved it."
-            )
-        i = twins[frozenset(own)].pop(0)
-        ids = dict(zip(saved_names[i], saved[i]["params"], strict=True))
-        pairs.append((saved[i], [ids[name] for name in own]))
-    return pairs
-
-
-def _checked_copies(reader: GroupReader, state: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
-    """Copies on the parameters' devices, in the dtypes that the chain keeps."""
-    plan = reader.plan
-    plain: dict[int | None, dict[str, Tensor]] = {}
-    for (owner, key), first in (PlainStates(plan).firsts if plan.plain and state else {}).items():
-        plain.setdefault(owner, {})[key] = first
-    shared = {
-        key: StateSpec(torch.Size(), initial_dtype(first, plan.device))
-        for key, first in plan.tree_scalars.items()
-    }
-    copies: dict[Tensor, Entry] = {}
-    mirrored: dict[str, Tensor] = {}
-    for leaf, param in enumerate(reader.params):
-        if param not in state:
-            continue
-        _check_complete(plan, leaf, state[param])
-        specs = {
-            **shared,
-            **plan.leaf_specs(leaf),
-            TRAIN_PARAMS: StateSpec(param.shape, param.dtype),
-        }
-        scalars = {s.prefix + name for s in plan.route(leaf) for name in s.rule.leaf_scalars}
-        firsts = {**plain.get(None, {}), **plain.get(leaf, {})}
-        copies[param] = {}
-        for key, value in state[param].items():
-            what = f"The checkpoint's {key!r} for {plan.leaves.names[leaf]!r}"
-            if key in mirrored:
-                value = mirrored[key]
-            elif key in firsts:  # a plain function's number may have changed its type
-                first = firsts[key]
-                spec = StateSpec(first.shape, getattr(value, "dtype", first.dtype))
-                value = distributed_like(_copied(what, value, spec, first.device), first)
-            elif key in shared or key in scalars:
-                value = _copied(what, value, specs[key], plan.device)
-            elif key in specs:
-                value = distributed_like(_copied(what, value, specs[key], param.device), param)
-            else:
-                value = copy.deepcopy(value)  # of a stage that is disabled for now
-            copies[param][key] = value
-            if key in shared or key in plain.get(None, ()):
-                mirrored[key] = value
-    return copies
-
-
-def _copied(what: str, value: Any, spec: StateSpec, device: torch.device) -> Tensor:
-    if isinstance(value, int | float):
-        value = torch.as_tensor(value, dtype=spec.dtype)
-    check_shape(what, value, spec.shape)
-    copied: Tensor = value.detach().to(device, spec.dtype, copy=True)
-    return copied
-
-
-def _check_complete(plan: Plan, leaf: int, entry: Entry) -> None:
-    """A stage that has not met the leaf yet has no state for it, but half a state is damage."""
-    for stage in plan.route(leaf):
-        tensors = list(plan.state_specs(stage, leaf))
-        if any(stage.prefix + key not in entry for key in tensors):
-            # What only a group's option adds may have been switched on after the last step.
-            always = plan.ask_for_specs(stage, options_only(stage.rule), leaf)
-            tensors = [key for key in tensors if key in always]
-        keys = [stage.prefix + name for name in (*sorted(tensors), *stage.rule.leaf_scalars)]
-        missing = [key for key in keys if key not in entry]
-        if 0 < len(missing) < len(keys):
-            raise foreign(f"the state of {plan.leaves.names[leaf]!r} lacks {listing(missing)}")
+def _news(group: ParamGroup, values: Mapping[str, Any], decoupled: bool) -> dict[str, Any]:
+    """The saved values, without one that only repeats for torch what the chain's order says."""
+    news = {key: tuple(v) if isinstance(group.get(key), tuple) else v for key, v in values.items()}
+    if DECOUPLED in news and DECOUPLED not in group:
+        if news[DECOUPLED] == decoupled or not news.get("weight_decay"):
+            del news[DECOUPLED]
+    elif DECOUPLED in group and DECOUPLED not in news and values:
+        news[DECOUPLED] = decoupled
+    return news

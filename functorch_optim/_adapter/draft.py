@@ -1,23 +1,24 @@
 """A chain laid over an optimizer's parameters, before the param groups have their say."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._compat.torch_private import is_fsdp1_piece
 from .._plan.builder import PlanBuilder
-from .._plan.stage import Stage
+from .._plan.stage import Stage, by_leaf
 from .._rule.fields import NonNegative
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation
-from .._trees.leaves import Leaves, check_tensor
-from .._trees.names import aliases_in
-from .._trees.selectors import Members
+from .._trees.leaves import Leaves, Members, check_tensor
 
 ParamGroup: TypeAlias = dict[str, Any]
+Names: TypeAlias = Mapping[Tensor, list[str]]  # each parameter's names in the module
 UNNAMED = "#"  # begins the name that a nameless parameter gets among named ones
 
 
@@ -35,23 +36,31 @@ def params_of(groups: Sequence[ParamGroup]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
+def with_shapes(params: Sequence[Tensor], shape: Sequence[int] = ()) -> list[Tensor]:
+    """The parameters, with a stand-in for each of a lazy module's, which has no shape yet."""
+    return [torch.empty(shape, device="meta") if is_lazy(param) else param for param in params]
+
+
 def _given_names(groups: Sequence[ParamGroup]) -> Iterator[str | None]:
     for group in groups:
         names = group.get("param_names", ())
         yield from names if len(names) == len(group["params"]) else [None] * len(group["params"])
 
 
-def _leaves(groups: Sequence[ParamGroup], module: nn.Module | None) -> Leaves:
+def _leaves(
+    groups: Sequence[ParamGroup], names_in_module: Names, lazy_shape: Sequence[int]
+) -> Leaves:
     """The groups' parameters, then the module's others, which patterns may match too."""
-    in_module = aliases_in(module)
+    in_module = dict(names_in_module)
     params = params_of(groups)
     names: list[str] = []
     aliases: list[tuple[str, ...]] = []
     for i, (param, given) in enumerate(zip(params, _given_names(groups), strict=True)):
         own = [given] if given is not None and not given.startswith(UNNAMED) else []
-        aliases.append(tuple(in_module.pop(param, own)))
+        aliases.append(tuple(in_module.pop(param, own) if in_module else own))
         names.append(aliases[-1][0] if aliases[-1] else given or str(i))
-        check_tensor(names[-1], param, "The optimizer")
+        if not is_lazy(param):
+            check_tensor(names[-1], param, "The optimizer")
         if is_fsdp1_piece(param):
             raise ValueError(
                 "FSDP1 hands over flat pieces of parameters, on which norms and shape-based masks "
@@ -64,7 +73,7 @@ def _leaves(groups: Sequence[ParamGroup], module: nn.Module | None) -> Leaves:
         names = [f"{i}:{name}" for i, name in enumerate(names)]
     return Leaves(
         (*names, *[own[0] for own in others.values()]),
-        [*params, *others],
+        with_shapes([*params, *others], lazy_shape),
         (*aliases, *map(tuple, others.values())),
     )
 
@@ -76,34 +85,44 @@ class Draft:
     """
 
     def __init__(
-        self, tx: GradientTransformation, groups: Sequence[ParamGroup], module: nn.Module | None
+        self,
+        tx: GradientTransformation,
+        groups: Sequence[ParamGroup],
+        names_in_module: Names,
+        lazy_shape: Sequence[int] = (),
+        partial: bool = False,
     ) -> None:
         self.group_of = [g for g, group in enumerate(groups) for _ in group["params"]]
-        self.builder = PlanBuilder(_leaves(groups, module))
-        within = tuple([i < len(self.group_of) for i in range(len(self.builder.leaves.names))])
+        self.builder = PlanBuilder(
+            _leaves(groups, names_in_module, lazy_shape)._replace(partial=partial)
+        )
+        within = frozenset(range(len(self.group_of)))
         self.stages = self.builder.stages(tx, within)
-        self.builder.freeze([not own for own in within])
+        self.builder.freeze(range(len(within), len(self.builder.leaves.names)))
         self._add_multiplier(within)
-        self._owners: dict[tuple[Any, ...], dict[str, Stage]] = {}
+        self.routes = by_leaf(self.stages, len(within))
+        reaching = by_leaf(self.stages, len(within), reach=True)
+        patterns = [
+            (*members, *others) for members, others in zip(self.routes, reaching, strict=True)
+        ]
+        known = {pattern: self._owners_among(pattern) for pattern in set(patterns)}
+        self._owners = list(map(known.__getitem__, patterns))
 
     def _add_multiplier(self, within: Members) -> None:
-        rated = [stage for stage in self.stages if "lr" in stage.group_keys()]
-        unrated = tuple(
-            [own and not any(s.reach[i] for s in rated) for i, own in enumerate(within)]
-        )
-        if any(unrated) or not rated:
+        rated = [stage.reach for stage in self.stages if "lr" in stage.group_keys()]
+        unrated = within.difference(*rated)
+        if unrated or not rated:
             roles = [stage.rule.role for stage in self.stages]
             place = roles.index("weights") if "weights" in roles else len(roles)
             self.stages[place:place] = self.builder.stages(lr_multiplier(), unrated)
 
+    def _owners_among(self, places: Sequence[int]) -> dict[str, Stage]:
+        owners: dict[str, Stage] = {}
+        for stage in map(self.stages.__getitem__, dict.fromkeys(places)):
+            for key in stage.group_keys():
+                owners.setdefault(key, stage)
+        return owners
+
     def owners(self, leaf: int) -> dict[str, Stage]:
         """For each key that the leaf's group shows, the stage whose value it is."""
-        pattern = tuple([(stage.members[leaf], stage.reach[leaf]) for stage in self.stages])
-        if pattern not in self._owners:
-            owners: dict[str, Stage] = {}
-            members = [stage for stage in self.stages if stage.members[leaf]]
-            for stage in (*members, *[stage for stage in self.stages if stage.reach[leaf]]):
-                for key in stage.group_keys():
-                    owners.setdefault(key, stage)
-            self._owners[pattern] = owners
-        return self._owners[pattern]
+        return self._owners[leaf]

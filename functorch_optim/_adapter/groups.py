@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._plan.stage import Stage
-from .._plan.values import Value, split_name
+from .._plan.values import PerLeaf, Value, split_name
 from .._rule.fields import is_number
 from .._rule.transformation import GradientTransformation
-from .._trees.names import aliases_in
-from .draft import UNNAMED, Draft, ParamGroup
+from .draft import UNNAMED, Draft, Names, ParamGroup, params_of
 
+_NAMED_HERE = "named by the chain"  # marks a group until its name is settled
 TWO_SCHEDULES = (
     "{key!r} has two schedules: the chain holds one, and {other}. Keep one owner: give the chain "
     "a plain number and use torch's scheduler, or drop the other and scale with fo.times."
@@ -34,9 +35,7 @@ def as_given(params: Any) -> list[ParamGroup]:
     return items if isinstance(items[0], dict) else [{"params": items}]
 
 
-def with_names(
-    group: ParamGroup, aliases: dict[Tensor, list[str]], earlier: Sequence[ParamGroup]
-) -> ParamGroup:
+def with_names(group: ParamGroup, aliases: Names, earlier: Sequence[ParamGroup]) -> ParamGroup:
     """A copy of the group, its parameters in a list and named wherever the others are."""
     if not isinstance(group, dict):
         raise TypeError(f"A param group must be a dict, not a {type(group).__name__}.")
@@ -53,7 +52,7 @@ def with_names(
     for (name, param), old in zip(
         pairs, [*group.get("param_names", ()), *[None] * len(pairs)], strict=False
     ):
-        names.setdefault(param, aliases[param][0] if param in aliases else name or old)
+        names.setdefault(param, aliases[param][0] if aliases and param in aliases else name or old)
     copy = {key: value for key, value in group.items() if key != "param_names"}
     copy["params"] = list(names)
     if aliases or any(names.values()) or any("param_names" in other for other in earlier[:1]):
@@ -66,6 +65,10 @@ def _values(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Value]
     """A key's values for a leaf, by their place in a tuple such as `betas`."""
     own = {name: stage.values[name] for name in stage.listed() if stage.group_key(name) == key}
     return {split_name(n)[1]: v.distinct[0] if leaf is None else v.of(leaf) for n, v in own.items()}
+
+
+def is_scheduled(stage: Stage, key: str, leaf: int) -> bool:
+    return any(value.scheduled for value in _values(stage, key, leaf).values())
 
 
 def _shown(stage: Stage, key: str, leaf: int | None) -> Any:
@@ -89,8 +92,9 @@ def chain_defaults(draft: Draft) -> dict[str, Any]:
     labels = draft.builder.labels[: len(draft.group_of)]
     leaves = sorted(range(len(labels)), key=labels.__getitem__, reverse=True)
     defaults: dict[str, Any] = {}
-    for stage in sorted(draft.stages, key=lambda s: not (leaves and s.reach[leaves[0]])):
-        leaf = next((i for i in leaves if stage.reach[i]), None)
+    rank = {leaf: place for place, leaf in enumerate(leaves)}
+    for stage in sorted(draft.stages, key=lambda s: not (leaves and leaves[0] in s.reach)):
+        leaf = min(stage.reach, key=rank.__getitem__, default=None)
         for key in stage.group_keys():
             if key not in defaults:
                 defaults[key] = _shown(stage, key, leaf)
@@ -99,43 +103,77 @@ def chain_defaults(draft: Draft) -> dict[str, Any]:
 
 def resolve(
     tx: GradientTransformation,
-    module: nn.Module | None,
+    aliases: Names,
     existing: Sequence[ParamGroup],
     added: Sequence[ParamGroup],
+    partial: bool,
 ) -> tuple[list[ParamGroup], dict[str, Any]]:
-    """The added groups, split wherever the chain treats their leaves differently, and defaults."""
-    aliases = aliases_in(module)
+    """The added groups, split wherever the chain treats their leaves differently, and defaults.
+
+    With `partial`, the existing parameters are not looked at.
+    """
     given = list(existing)
     for group in added:
         given.append(with_names(group, aliases, given))
-    draft = Draft(tx, given, module)
+    new = given[len(existing) :]
+    seen = new if partial else given
+    draft = Draft(tx, seen, aliases, partial=partial)
+    if any(map(is_lazy, params_of(seen))):
+        _check_lazy(draft, Draft(tx, seen, aliases, (1024,) * 4, partial))
     defaults = chain_defaults(draft)
-    start = sum(len(group["params"]) for group in existing)
+    start = len(draft.group_of) - len(params_of(new))
     resolved = []
-    for group in given[len(existing) :]:
+    for group in new:
         subgroups = _split(draft, group, start)
         if len(given) == 1 and len(draft.builder.declared) == 1:
             subgroups = _with_empty_groups(subgroups, group, draft.builder.declared[0])
-        resolved += [{**defaults, **subgroup} for subgroup in subgroups or [group]]
+        resolved += [
+            subgroup if existing else {**defaults, **subgroup}
+            for subgroup in subgroups or [dict(group)]
+        ]
         start += len(group["params"])
     if not existing:
         _warn_about_decay(draft, given)
+    _tell_apart(resolved, existing)
     return resolved, defaults
+
+
+def _check_lazy(as_scalars: Draft, as_large: Draft) -> None:
+    if as_scalars.builder.labels != as_large.builder.labels:
+        raise ValueError(
+            "The chain's groups or parts go by shape, but a lazy module has none yet. Run one "
+            "forward pass before you build the optimizer."
+        )
+
+
+def _tell_apart(added: Sequence[ParamGroup], existing: Sequence[ParamGroup]) -> None:
+    """Number a chain's name that is in use: Lightning's rate monitor refuses two alike."""
+    taken = {group.get("name") for group in existing}
+    for place, group in enumerate(added, start=len(existing)):
+        if group.pop(_NAMED_HERE, False) and group["name"] in taken:
+            group["name"] = f"{group['name']}/{place}"
+        taken.add(group.get("name"))
 
 
 def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
     buckets: dict[Hashable, list[int]] = {}
-    varied = [
-        (stage, stage.group_key(name), stage.values[name])
-        for stage in draft.stages
-        for name in stage.listed()
-        if stage.group_key(name) not in group
-    ]
+    known: dict[tuple[int, ...], Hashable] = {}
+    varied: dict[int, list[tuple[str, PerLeaf]]] = {}  # by the identity of the leaf's owners
     for leaf in range(start, start + len(group["params"])):
         owners = draft.owners(leaf)
-        values = frozenset(
-            [(key, _identity(c.of(leaf))) for s, key, c in varied if owners.get(key) is s]
-        )
+        if id(owners) not in varied:
+            varied[id(owners)] = [
+                (key, stage.values[name])
+                for key, stage in owners.items()
+                for name in stage.listed()
+                if stage.group_key(name) == key and key not in group
+            ]
+        choices = id(owners), *[own.choice.get(leaf, 0) for _, own in varied[id(owners)]]
+        if choices not in known:
+            known[choices] = frozenset(
+                [(key, _identity(own.of(leaf))) for key, own in varied[id(owners)]]
+            )
+        values = known[choices]
         buckets.setdefault((draft.builder.labels[leaf], values), []).append(leaf)
     subgroups = []
     for leaves in sorted(buckets.values(), key=lambda leaves: draft.builder.labels[leaves[0]]):
@@ -153,6 +191,7 @@ def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
         label = draft.builder.label(leaves[0])
         if label and ("name" not in group or len(buckets) > 1):
             subgroup["name"] = f"{group['name']}/{label}" if "name" in group else label
+            subgroup[_NAMED_HERE] = True
         subgroups.append(subgroup)
     return subgroups
 
@@ -160,7 +199,7 @@ def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
 def _own_value(key: str, value: Any, chains: Sequence[dict[int | None, Value]]) -> Any:
     if any(own.scheduled for by_place in chains for own in by_place.values()):
         raise ValueError(TWO_SCHEDULES.format(key=key, other="a param group sets its own"))
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
 def _with_empty_groups(
@@ -171,13 +210,15 @@ def _with_empty_groups(
     """Keep a group that took no leaf, so that the list of groups does not depend on the model."""
     if "name" in group or not all(subgroup.get("name") in declared for subgroup in subgroups):
         return subgroups
-    complete = []
+    complete, by_name = [], dict[str, list[ParamGroup]]()
+    for subgroup in subgroups:
+        by_name.setdefault(subgroup["name"], []).append(subgroup)
     for name, values in declared.items():
         plain = {key: value for key, value in values.items() if _is_plain(value)}
         empty = {**plain, **group, "params": [], "name": name}
         if "param_names" in group:
             empty["param_names"] = []
-        complete += [subgroup for subgroup in subgroups if subgroup["name"] == name] or [empty]
+        complete += by_name.get(name, [empty])
     return complete
 
 

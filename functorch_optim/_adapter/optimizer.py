@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from .._compat.callers import called_by_zero
 from .._compat.dummy_step import is_dummy_step
-from .._compat.zero import called_by_zero
 from .._plan.order import warn_if_climbing
 from .._plan.plan import Plan
 from .._rule.transformation import GradientTransformation, require_transformation
-from .._step.checkpoint import FORMAT_VERSION, signature
-from .._step.evaluation import has_eval_weights
-from .checkpoint import CHAIN, VERSION, Loaded, read_checkpoint
-from .draft import ParamGroup, params_of
-from .evaluation import TRAIN_MODE, in_eval_mode, set_mode
-from .groups import as_given, resolve
+from .adding import add_groups
+from .checkpoint import LoadReport
+from .evaluation import in_eval_mode, set_mode
+from .groups import as_given
 from .replay import MicroBatches
+from .saving import Load, completed
 from .second_pass import NO_SECOND_GRADIENT, Passes
 from .state import AdapterState
 
 _ARGUMENTS = "tx, module, compile"  # in a pickle, which names no private class
+_UNLISTED = "tree scalars, leaf scalars"
 Loss = TypeVar("Loss")
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -65,10 +65,9 @@ class Optimizer(torch.optim.Optimizer):
         self._passes = Passes(self._adapter)
         # The base class adds groups one at a time, but patterns must see all of them at once.
         super().__init__([{"params": []}], {})
-        self._add_groups(as_given(params))
-        plan = self._adapter.current(self).plan
+        plan = add_groups(self, self._adapter, as_given(params))
         _refuse_partial_view(plan)
-        warn_if_climbing(list(map(plan.route, plan.distinct_leaves())), stacklevel=2)
+        warn_if_climbing(plan.distinct_routes, stacklevel=2)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, as several groups if the chain treats them differently.
@@ -77,27 +76,7 @@ class Optimizer(torch.optim.Optimizer):
             param_group: `params`, and the hyperparameters that differ from the chain's.
         """
         if self.defaults:
-            self._add_groups([param_group])
-
-    def _add_groups(self, added: list[ParamGroup]) -> None:
-        adapter, existing = self._adapter, self.param_groups
-        groups, defaults = resolve(adapter.tx, adapter.module, existing, added)
-        params = params_of([*existing, *groups])
-        if len(set(params)) < len(params):
-            raise ValueError("Some parameters appear in more than one param group.")
-        if not all(param.is_leaf or param.retains_grad for param in params):
-            raise ValueError("A non-leaf tensor cannot be optimized: detach it first.")
-        reader = adapter.read([*existing, *groups], self.state)
-        stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: signature(adapter.tx)}
-        if has_eval_weights(reader.plan):
-            stamp[TRAIN_MODE] = not (existing and in_eval_mode(self))
-        if existing:
-            adapter.current(self).check_schedules(existing, adapter.shared(self), adapter.shown)
-        else:
-            self.defaults.update(defaults)
-        existing += [{**group, **stamp} for group in groups]
-        adapter.adopt(reader)
-        reader.show_schedules(existing, adapter.shared(self), adapter.shown)
+            add_groups(self, self._adapter, [param_group])
 
     @overload
     def step(self, closure: None = None, **extras: Any) -> None: ...
@@ -167,46 +146,50 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout with a format version. It loads with `weights_only=True`."""
-        checkpoint = super().state_dict()
-        # Own dicts, so that a checkpoint held in memory does not follow later loads or modes.
-        checkpoint["state"] = {key: dict(entry) for key, entry in checkpoint["state"].items()}
-        return {**checkpoint, VERSION: FORMAT_VERSION}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        def complete(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            return completed(self, self._adapter, checkpoint)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load a checkpoint of this chain, or of the torch optimizer that it equals.
 
-        Parameters match by name where both sides have names. A checkpoint that does not fit
-        raises `ValueError` and changes nothing.
+        State matches by its key, and by the parameter's name where both sides have names. A
+        checkpoint that does not fit raises `ValueError` and changes nothing.
 
         Args:
             state_dict: What an optimizer's `state_dict()` returned.
+            strict: False keeps what matches after a stage or a layer was added, dropped or
+                resized, and keeps this optimizer's hyperparameters.
+
+        Returns:
+            The names of what was left out.
         """
-        adapter, loaded = self._adapter, list[Loaded]()
-
-        # The base class would cast all state to the parameter's dtype, so it sees none.
-        def take_out(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            loaded.append(read_checkpoint(checkpoint, self.param_groups, adapter))
-            groups = [{**g, "params": range(len(g["params"]))} for g in loaded[0].groups]
-            return {"state": {}, "param_groups": groups}
-
-        def put_in(_: Any) -> None:
-            self.state.update(loaded[0].state)
+        load = Load(self, self._adapter, strict)
+        try:
+            with (
+                self.register_load_state_dict_pre_hook(load.take_out),
+                self.register_load_state_dict_post_hook(load.put_in, prepend=True),
+            ):
+                super().load_state_dict(state_dict)
             self._passes.forget()
-            reader = adapter.read(self.param_groups, self.state)
-            adapter.adopt(reader)
-            reader.show_schedules(self.param_groups, adapter.shared(self), adapter.shown)
-
-        with (
-            self.register_load_state_dict_pre_hook(take_out),
-            self.register_load_state_dict_post_hook(put_in, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+            load.over = True
+        except BaseException:
+            load.undo()
+            raise
+        return load.report()
 
     def __getstate__(self) -> dict[str, Any]:
         adapter = self._adapter
         return {
             **super().__getstate__(),
             _ARGUMENTS: (adapter.tx, adapter.module, adapter.compiled),
+            _UNLISTED: (
+                adapter.unlisted.tree_for(self.state),
+                adapter.unlisted.records(self.param_groups, self.state),
+            ),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -214,9 +197,21 @@ class Optimizer(torch.optim.Optimizer):
         if _ARGUMENTS in state:
             state["_adapter"] = AdapterState(*state.pop(_ARGUMENTS))
             state["_passes"] = Passes(state["_adapter"])
+            tree, records = state.pop(_UNLISTED)
+            unlisted, entries = state["_adapter"].unlisted, state["state"]
+            unlisted.tree.update(tree)
+            entries.update({p: unlisted.new_entry(entry, {}) for p, entry in entries.items()})
+            unlisted.store(state["param_groups"], entries, records)
         elif "_runner" in state:  # a pickle of the first release
             state["_adapter"] = state.pop("_runner")
         super().__setstate__(state)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate and its kin."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def has_sam(optimizer: Optimizer) -> bool:
@@ -242,33 +237,43 @@ def repeat_at_perturbed_weights(
 def _step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]
 ) -> Any:
-    adapter, passes = optimizer._adapter, optimizer._passes
-    if passes.running:
+    if optimizer._passes.running:
         raise ValueError("Call step() after the `with second_pass():` block, not inside it.")
+    with_grad = torch.is_grad_enabled()
+    try:
+        return _unguarded_step(optimizer, closure, extras)
+    except BaseException as error:
+        # An interrupt may have hit any line, so nothing that was derived can be trusted.
+        if not isinstance(error, Exception):
+            optimizer._passes.abort()
+            optimizer._adapter.adopt(None)
+            torch.set_grad_enabled(with_grad)
+        raise
+
+
+def _unguarded_step(
+    optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any]
+) -> Any:
+    adapter, passes = optimizer._adapter, optimizer._passes
     if in_eval_mode(optimizer):
         raise ValueError("The model holds evaluation weights. Call optimizer.train() first.")
     plan = (adapter.reader or adapter.current(optimizer)).plan
     plan.check_extras(extras)
     loss = None
     if closure is None and not optimizer.state and is_dummy_step(optimizer.param_groups):
-        adapter.prepare(optimizer, check_schedules=False)
+        adapter.prepare(optimizer, extras, check_schedules=False)
         return None
     if closure is not None and plan.ascent is not None:
         loss = passes.run_closure(optimizer, closure, extras)
     elif closure is not None:
         with torch.enable_grad():
             loss = closure()
-    elif plan.ascent is not None and not passes.done and _second_gradient_due(optimizer):
+    elif plan.ascent is not None and not passes.done and passes.due(optimizer):
         raise ValueError(NO_SECOND_GRADIENT)
     adapter.step(optimizer, extras)
     passes.forget()
     passes.first_draws = None
     return loss
-
-
-def _second_gradient_due(optimizer: Optimizer) -> bool:
-    # Without state it is the first step, and a refusal must not create any.
-    return not optimizer.state or optimizer._adapter.prepare(optimizer)[0].due()
 
 
 def _refuse_partial_view(plan: Plan) -> None:

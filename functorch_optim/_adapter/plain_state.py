@@ -1,6 +1,6 @@
 """The state of plain-function stages, whatever its structure, as entries of `optimizer.state`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,15 +23,23 @@ def _as_tensor(leaf: Any) -> Tensor:
 class PlainStates:
     """Maps the trees of plain functions' state to flat entries, and back.
 
-    A leaf that sits under a parameter's name goes in that parameter's entry, and the rest in all.
+    A leaf that sits under a parameter's name goes in that parameter's entry, and the rest with the
+    tree's scalars.
     A number is stored as a tensor. Anything else, such as a string, is stored once it has changed.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self) -> None:
+        self._trees: dict[str, tuple[Structure, list[Address], list[Any]]] = {}
+        self._numeric: set[Address] = set()
+        self._stored: set[Address] = set()
+        self.shared_keys: set[str] = set()
+
+    @classmethod
+    def first(cls, plan: Plan) -> tuple["PlainStates", dict[Address, Tensor]]:
+        """The mapping for a plan, which keeps no tensor, and the first value of each entry."""
         params = [param.detach() for param in plan.leaves.tensors]
         places = {name: i for i, name in enumerate(plan.leaves.names) if not plan.frozen[i]}
-        self._trees: dict[str, tuple[Structure, list[Address], list[Any]]] = {}
-        self.firsts: dict[Address, Tensor] = {}
+        mapping, firsts = cls(), {}
         for key, state in plan.first_plain_states(params).items():
             flat = flatten(state)
             addresses: list[Address] = []
@@ -40,10 +48,12 @@ class PlainStates:
                 folders = path if owner is None else path[:-1]
                 addresses.append((owner, "/".join([key, *map(str, folders)])))
                 if _is_numeric(leaf):
-                    self.firsts[addresses[-1]] = _as_tensor(leaf)
+                    firsts[addresses[-1]] = _as_tensor(leaf)
             kinds = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in flat.values]
-            self._trees[key] = flat.structure, addresses, kinds
-        self._stored: set[Address] = set(self.firsts)
+            mapping._trees[key] = flat.structure, addresses, kinds
+            mapping.shared_keys |= {name for owner, name in addresses if owner is None}
+        mapping._numeric = set(firsts)
+        return mapping, firsts
 
     def read(self, entries: Sequence[Any], shared: Mapping[str, Any]) -> dict[str, Any]:
         states = {}
@@ -58,15 +68,18 @@ class PlainStates:
             states[key] = structure.unflatten(leaves)
         return states
 
-    def entries(self, states: Mapping[str, Any]) -> Iterator[tuple[Address, Any]]:
+    def write(
+        self, states: Mapping[str, Any], entries: Sequence[Any], shared: dict[str, Any]
+    ) -> None:
         for key, (_, addresses, kinds) in self._trees.items():
             for address, kind, leaf in zip(
                 addresses, kinds, flatten(states[key]).values, strict=True
             ):
-                if address in self.firsts:
-                    yield address, _as_tensor(leaf)
+                entry = shared if address[0] is None else entries[address[0]]
+                if address in self._numeric:
+                    entry[address[1]] = _as_tensor(leaf)
                 elif address in self._stored or not _is_same(leaf, kind):
-                    yield address, leaf
+                    entry[address[1]] = leaf
 
 
 def _is_numeric(leaf: Any) -> bool:

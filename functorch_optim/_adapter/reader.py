@@ -1,24 +1,27 @@
 """The one reader of param groups, which keeps the plan's table in line with them."""
 
+import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._compat.torch_private import version
-from .._engine.storage import param_form
+from .._engine.watch import param_form
 from .._plan.plan import Plan
-from .._plan.stage import Stage
+from .._plan.stage import METRICS, Stage
 from .._plan.values import Value, split_name
 from .._rule.fields import Field, checked, is_number
-from .._rule.transformation import GradientTransformation
 from .._trees.structure import is_tree
-from .draft import Draft, ParamGroup, params_of
+from .draft import Draft, ParamGroup, params_of, with_shapes
 from .groups import TWO_SCHEDULES
+from .torch_keys import DECOUPLED, refuse_differentiable, with_decay_as_asked
 
 
 class Source(NamedTuple):
@@ -65,28 +68,38 @@ class GroupReader:
 
     `refresh` carries changed numbers into the plan's table. In the other direction,
     `show_schedules` writes into the groups what the chain's own schedules will give next.
+    It keeps no parameter alive.
     """
 
     def __init__(
         self,
-        tx: GradientTransformation,
-        module: nn.Module | None,
+        draft: Draft,
         groups: Sequence[ParamGroup],
         has_state: Callable[[Tensor], bool],
     ) -> None:
-        self.draft = draft = Draft(tx, groups, module)
-        self.params = params_of(groups)
-        self.form = param_form(self.params)
+        self.draft, params = draft, params_of(groups)
+        self._ids = list(map(id, params))
         self._sizes = [len(group["params"]) for group in groups]
         # Parameters that torch has frozen take no memory until they get a gradient.
-        idle = [not (p.requires_grad or p.grad is not None or has_state(p)) for p in self.params]
-        frozen = draft.builder.frozen
-        self._idle = [i for i, is_idle in enumerate(idle) if is_idle and not frozen[i]]
-        draft.builder.freeze([*idle, *frozen[len(idle) :]])
+        idle = [
+            is_lazy(p) or not (p.requires_grad or p.grad is not None or has_state(p))
+            for p in params
+        ]
+        self._idle = [
+            i for i, is_idle in enumerate(idle) if is_idle and i not in draft.builder.frozen
+        ]
+        draft.builder.freeze(self._idle)
         self._watches: dict[Source, _Watch] = {}
         stages = [self._from_groups(stage, groups) for stage in draft.stages]
         self._check_unread(groups)
-        self.plan = Plan(draft.builder, stages)
+        self._decoupled = [group.get(DECOUPLED) for group in groups]
+        self.plan = plan = Plan(draft.builder, with_decay_as_asked(draft, stages, groups))
+        self._trainable = [not still for still in plan.frozen]
+        self._form = param_form(list(itertools.compress(params, self._trainable)))
+        plan.leaves.tensors.clear()  # which is the draft's list too
+        self.reports_by_leaf = any(METRICS in key for s in stages for key in s.rule.leaf_scalars)
+        decays = any(source.key == "weight_decay" for source in self._watches)
+        self._unread_decay = None if decays else [group.get("weight_decay") for group in groups]
         self._sources = list(self._watches)
         self._places = {source: i for i, source in enumerate(self._sources)}
         rows = [row for row in self.plan.table.rows if row.value.scheduled and not row.value.ahead]
@@ -94,14 +107,22 @@ class GroupReader:
         self._seen = [_read(groups, source) for source in self._sources]
         self._on_device: dict[Source, tuple[Tensor, int]] = {}
 
+    def plan_over(self, params: Sequence[Tensor]) -> Plan:
+        """The plan with its tensors. The module's other parameters are frozen, and need none."""
+        others = [torch.empty(0, device="meta")] * (len(self._trainable) - len(params))
+        return self.plan.with_tensors(with_shapes(params) + others)
+
+    def fits(self, params: Sequence[Tensor]) -> bool:
+        """Whether the parameters have the form for which the plan was made."""
+        return param_form(list(itertools.compress(params, self._trainable))) == self._form
+
     def _from_groups(self, stage: Stage, groups: Sequence[ParamGroup]) -> Stage:
         """The stage with each group's own values in place of the chain's."""
         values, group_of = dict(stage.values), self.draft.group_of
-        owners = [self.draft.owners(i) for i in range(len(group_of))] if stage.listed() else []
+        leaves, owners = sorted(stage.reach), self.draft.owners
         for name in stage.listed():
             key = stage.group_key(name)
-            own = [g if owners[i].get(key) is stage else None for i, g in enumerate(group_of)]
-            own += [None] * (len(stage.members) - len(own))
+            own = {i: group_of[i] for i in leaves if owners(i).get(key) is stage}
             values[name] = values[name].refined(
                 own, functools.partial(self._watch, groups, stage, name)
             )
@@ -115,7 +136,9 @@ class GroupReader:
         if key not in groups[group]:
             raise ValueError(f"param_groups[{group}] lacks {key!r}. Use add_param_group.")
         whole, given = stage.rule._fields[field_name], groups[group][key]
-        if place is not None and not (is_tree(given) and len(given) == len(whole.items)):
+        if place is not None and not (
+            isinstance(given, Sequence) and len(given) == len(whole.items)
+        ):
             checked(f"param_groups[{group}][{key!r}]", given, whole)
         if field.is_option or not value.scheduled:
             value = Value(
@@ -126,6 +149,7 @@ class GroupReader:
 
     def _check_unread(self, groups: Sequence[ParamGroup]) -> None:
         for i, group in enumerate(groups):
+            refuse_differentiable(f"param_groups[{i}]", group)
             unread = group.get("maximize") and (i, "maximize", None) not in self._watches
             if unread and group["params"]:
                 raise ValueError(
@@ -136,10 +160,19 @@ class GroupReader:
     def refresh(self, groups: Sequence[ParamGroup]) -> bool:
         """Read the groups into the table. False means that they need a new plan."""
         sizes = [len(group["params"]) for group in groups]
-        if sizes != self._sizes or not all(map(operator.is_, params_of(groups), self.params)):
+        params = params_of(groups)
+        if sizes != self._sizes or list(map(id, params)) != self._ids:
             return False
-        if any(self.params[i].grad is not None for i in self._idle):
+        if any(params[i].grad is not None for i in self._idle):
             return False
+        if [group.get(DECOUPLED) for group in groups] != self._decoupled:
+            return False
+        for i, before in enumerate(self._unread_decay or ()):
+            if (now_set := groups[i].get("weight_decay")) and now_set != before:
+                raise ValueError(
+                    f"param_groups[{i}] now sets weight_decay={now_set}, but no stage reads it. "
+                    "Add fo.add_decayed_weights() to the chain."
+                )
         try:
             now = [groups[g][k] if p is None else groups[g][k][p] for g, k, p in self._sources]
         except (KeyError, IndexError, TypeError):
@@ -178,7 +211,9 @@ class GroupReader:
     def show_schedules(
         self, groups: Sequence[ParamGroup], counts: Mapping[str, Tensor], shown: dict[Source, Any]
     ) -> None:
-        for source, value in self.next_values(counts).items():
+        with torch.no_grad() if self._scheduled else contextlib.nullcontext():
+            values = self.next_values(counts)
+        for source, value in values.items():
             if value.device.type == "cpu":
                 shown[source] = float(value)
             else:

@@ -18,7 +18,9 @@ class RandomState:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._cpu, self._python = torch.get_rng_state(), random.getstate()
         self._accelerators = {
-            d: torch.get_device_module(d).get_rng_state(d) for d in set(devices) if d.type != "cpu"
+            d: torch.get_device_module(d).get_rng_state(d)
+            for d in set(devices)
+            if d.type not in ("cpu", "meta")
         }
         self._numpy = (
             sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None

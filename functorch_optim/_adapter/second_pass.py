@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from .._engine.sharding import local, whole
+from .._engine.sharding import local, total_norm
+from .._engine.weights import EngineWeights, ascent_is_due
 from .._step.objective import moved
 from .draft import params_of
 from .replay import RandomState, buffers_kept, reshard
@@ -42,6 +43,17 @@ class Passes:
         self._second: tuple[Tensor, weakref.ref[Tensor]] | None = None
         self.first_draws: RandomState | None = None
         self.running = False
+        self._weights: EngineWeights | None = None
+
+    def due(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether this step takes a second gradient. It creates no state."""
+        return ascent_is_due(self._adapter.current(optimizer).plan, self._adapter.shared(optimizer))
+
+    def abort(self) -> None:
+        """Undo a second pass, also if an interrupt has hit the very code that ends it."""
+        if self._weights is not None:
+            self._weights.restore(evaluated=False)
+        self._weights, self._second, self.running = None, None, False
 
     @property
     def done(self) -> bool:
@@ -70,7 +82,7 @@ class Passes:
             with _accumulation_watch(params) as accumulated:
                 loss = closure()
             idle = all(param.grad is None for param in params)
-            if not (self.done or idle) and self._adapter.prepare(optimizer)[0].due():
+            if not (self.done or idle) and self.due(optimizer):
                 if accumulated:
                     raise ValueError(_ACCUMULATED)
                 with self.second(optimizer, extras):
@@ -95,8 +107,25 @@ class Passes:
             )
         if all(param.grad is None for param in params):
             raise ValueError("second_pass() needs the first gradient: call backward() before it.")
-        engine, grads = self._adapter.prepare(optimizer)
-        needed = engine.due()
+        with_grad = torch.is_grad_enabled()
+        try:
+            yield from self._moved(optimizer, extras, scaler, adjust, module)
+        except BaseException:
+            self.abort()
+            torch.set_grad_enabled(with_grad)
+            raise
+
+    def _moved(
+        self,
+        optimizer: torch.optim.Optimizer,
+        extras: Mapping[str, Any],
+        scaler: GradScaler | None,
+        adjust: Callable[[], None] | None,
+        module: nn.Module | None,
+    ) -> Iterator[bool]:
+        params = params_of(optimizer.param_groups)
+        engine, grads, inputs = self._adapter.prepare(optimizer, extras)
+        needed = ascent_is_due(engine.plan, engine.storage.scalars)
         module = self._adapter.module if module is None else module
         draws, self.first_draws, self._second = self.first_draws, None, None
         overflow, unused = None, []
@@ -108,10 +137,10 @@ class Passes:
                     overflow = _unscale(params, scaler)
                 if adjust is not None:
                     adjust()
-                    engine, grads = self._adapter.prepare(optimizer)
+                    engine, grads, inputs = self._adapter.prepare(optimizer, extras)
                 stack.callback(reshard, module)
-                self._adapter.load_plain(engine, extras)
-                stack.enter_context(moved(engine, grads))
+                self._weights = EngineWeights(engine, inputs)
+                stack.enter_context(moved(self._weights, grads))
                 reshard(module)
             else:
                 unused = [param.grad for param in params]
@@ -125,18 +154,24 @@ class Passes:
             for param in params:  # before the weights go back
                 if (grad := engine.storage.apart(param.grad)) is not param.grad:
                     param.grad = grad
+        self._weights = None
         if all(param.grad is None for param in params):
             if needed:
                 raise ValueError(_NOTHING_COMPUTED)
             for param, grad in zip(params, unused, strict=True):
                 param.grad = grad
-        witness = max((p for p in params if p.grad is not None), key=Tensor.numel)
+        witness = max((p for p in params if p.grad is not None), key=_dense_size)
         assert witness.grad is not None
         if overflow is not None:
             # The scaler looks only at the second gradient, so the first one's overflow joins it.
             with torch.no_grad():
                 local(witness.grad).add_(overflow.to(witness.grad.device))
         self._second = witness, weakref.ref(witness.grad)
+
+
+def _dense_size(param: Tensor) -> int:
+    assert param.grad is not None
+    return param.numel() if param.grad.layout == torch.strided else -1
 
 
 def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:
@@ -149,7 +184,7 @@ def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:
         scale = scaler.scale(torch.ones((), device=grads[0].device))
         for grad in grads:
             local(grad).div_(scale.to(grad.device))
-        overflow = whole(torch.nn.utils.get_total_norm(grads)) * 0
+        overflow = total_norm(grads) * 0
         for grad in grads:  # some losses raise on the NaN weights that these would make
             local(grad).nan_to_num_(0.0, 0.0, 0.0)
         return overflow

@@ -1,56 +1,53 @@
 """Keeping the engine in line with `param_groups` and `state`, which anyone may change."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._engine.engine import Engine
-from .._engine.storage import Address, param_form
+from .._engine.engine import Engine, for_lasting_tensors
+from .._engine.executor import PlainInputs
 from .._plan.plan import showing_the_rate
 from .._plan.stage import METRICS
-from .._rule.numerics import initial_scalar
 from .._rule.transformation import GradientTransformation
-from .._step.checkpoint import check_shape
 from .._step.program import of_leaf
+from .._step.state import metrics
 from .._trees.leaves import check_tensor
-from .draft import ParamGroup, params_of
-from .plain_state import PlainStates
+from .._trees.names import NameFinder, aliases_in
+from .binding import Binding
+from .draft import Draft, ParamGroup, params_of
 from .reader import GroupReader, Source
+from .unlisted import Unlisted, listed
 
 Grads = list[Tensor | None]
 
 
 class AdapterState:
-    """All of a `fo.Optimizer` that changes: its reader of the groups, and its engine.
+    """All of a `fo.Optimizer` that changes: its reader of the groups, its engine, its scalars.
 
-    This is one object that is never replaced, because Lightning's wrapper forwards reads of the
-    optimizer's attributes but not writes.
+    It holds no parameter and no listed state. This is one object that is never replaced, because
+    Lightning's wrapper forwards reads of the optimizer's attributes but not writes.
     """
 
     def __init__(
         self, tx: GradientTransformation, module: nn.Module | None, compiled: bool
     ) -> None:
         self.tx, self.module, self.compiled = tx, module, compiled
-        self.reader: GroupReader | None = None
+        self.unlisted, self.names = Unlisted(), NameFinder(module)
         self.shown: dict[Source, Any] = {}
+        self.reader: GroupReader | None = None
         self._engine: Engine | None = None
-        self._plain: PlainStates | None = None
-        self._entries: list[Any] = []
-        self._holders: list[int] = []  # the leaves whose entries mirror the tree's scalars
-        self._others: list[Tensor] = []
-        # For each of the engine's addresses: the leaf whose entry holds it, and its key there.
-        self._owners: list[int] = []
-        self._keys: list[str] = []
+        self._binding: Binding | None = None
         self._applied: tuple[GroupReader, Tensor, Mapping[int, Tensor]] | None = None
 
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
-        return GroupReader(self.tx, self.module, groups, lambda param: bool(state.get(param)))
+        draft = Draft(self.tx, groups, aliases_in(self.module))
+        return GroupReader(draft, groups, lambda param: bool(state.get(param)))
 
-    def adopt(self, reader: GroupReader) -> None:
-        self.reader, self._engine = reader, None
+    def adopt(self, reader: GroupReader | None) -> None:
+        """With `None`, all is derived anew from the groups and the state."""
+        self.reader, self._engine, self._binding = reader, None, None
 
     def current(self, optimizer: torch.optim.Optimizer) -> GroupReader:
         """The reader for the groups as they are now."""
@@ -61,131 +58,86 @@ class AdapterState:
         return reader
 
     def prepare(
-        self, optimizer: torch.optim.Optimizer, check_schedules: bool = True
-    ) -> tuple[Engine, Grads]:
-        """The engine, with state created or taken over as needed, and the gradients for it."""
-        reader = self.current(optimizer)
-        grads: Grads = [param.grad for param in reader.params]
-        engine = self._engine
-        if engine is None or not self._holds(engine, reader, optimizer.state):
-            for name, grad in zip(reader.plan.leaves.names, grads, strict=False):
-                if grad is not None:
+        self,
+        optimizer: torch.optim.Optimizer,
+        extras: Mapping[str, Any],
+        check_schedules: bool = True,
+    ) -> tuple[Engine, Grads, PlainInputs]:
+        """The engine, with state created or taken over as needed, and its inputs."""
+        reader, groups = self.current(optimizer), optimizer.param_groups
+        params, engine, binding = params_of(groups), self._engine, self._binding
+        grads: Grads = [param.grad for param in params]
+        if engine is None or binding is None or not binding.holds(engine, params, optimizer.state):
+            for name, grad, still in zip(
+                reader.plan.leaves.names, grads, reader.plan.frozen, strict=False
+            ):
+                if grad is not None and not still:
                     check_tensor(name, grad, "The gradient")
             if check_schedules:
-                reader.check_schedules(optimizer.param_groups, self.shared(optimizer), self.shown)
-            with torch.no_grad():
-                engine, reader = self._bind(optimizer, reader)
+                reader.check_schedules(groups, self.shared(optimizer), self.shown)
+            reader, engine, binding = self._bind(optimizer, reader, params)
         elif check_schedules:
-            reader.check_schedules(optimizer.param_groups, engine.storage.scalars, self.shown)
-        if True in reader.plan.frozen:
-            grads = reader.plan.without_frozen(grads + [None] * len(self._others))
-        return engine, grads
-
-    def _holds(self, engine: Engine, reader: GroupReader, state: Mapping[Tensor, Any]) -> bool:
-        entries: list[Any] = list(map(state.get, reader.params))
-        self._entries = entries
-        try:
-            held = list(map(operator.getitem, map(entries.__getitem__, self._owners), self._keys))
-            return engine.holds(reader.params + self._others, held)
-        except (KeyError, TypeError):
-            return False
+            reader.check_schedules(groups, engine.storage.scalars, self.shown)
+        frozen = reader.plan.frozen
+        if True in frozen:
+            grads = reader.plan.without_frozen(grads + [None] * (len(frozen) - len(grads)))
+        states: dict[str, Any] = {}
+        if binding.plain is not None:
+            states = binding.plain.read(list(map(optimizer.state.get, params)), self.unlisted.tree)
+        return engine, grads, PlainInputs(params, states, extras)
 
     def _bind(
-        self, optimizer: torch.optim.Optimizer, reader: GroupReader
-    ) -> tuple[Engine, GroupReader]:
-        engine, state = self._engine, optimizer.state
-        if param_form(reader.params) != reader.form:  # moved or cast since the plan was made
-            engine, reader = None, self.read(optimizer.param_groups, state)
-        plan = reader.plan
-        if engine is None:
-            engine = Engine(plan, self.compiled, rate_metrics=False)
-        plain = PlainStates(plan) if plan.plain else None
-        others = plan.leaves.tensors[len(reader.params) :]
-        found = self._found(optimizer, reader, plain)
-        homes = engine.bind(reader.params + others, [found[a] for a in engine.storage.addresses])
-        found.update(zip(engine.storage.addresses, homes, strict=True))
-
-        own = set(reader.params)
-        for param in [param for param in state if param not in own]:
-            del state[param]  # swapped out since; torch could not even save its state
-        self._holders = [
-            i for i, param in enumerate(reader.params)
-            if param.requires_grad or not plan.frozen[i] or state.get(param)
-        ]  # fmt: skip
-        for i in self._holders:
-            state.setdefault(reader.params[i], {})
-        self._entries = list(map(state.get, reader.params))
-        self._write(found.items())
-        anchor, addresses = self._holders[0] if self._holders else 0, engine.storage.addresses
-        self._owners = [anchor if leaf is None else leaf for leaf, _ in addresses]
-        self._keys = [key for _, key in addresses]
-        self.reader, self._engine, self._plain, self._others = reader, engine, plain, others
-        return engine, reader
-
-    def _found(
-        self, optimizer: torch.optim.Optimizer, reader: GroupReader, plain: PlainStates | None
-    ) -> dict[Address, Tensor]:
-        """The state at each address: what `optimizer.state` has, or else the first value."""
-        plan, shared = reader.plan, self.shared(optimizer)
-        found: dict[Address, Tensor] = {}
-
-        def entry_of(leaf: int | None) -> Mapping[str, Any]:
-            return shared if leaf is None else optimizer.state.get(reader.params[leaf], {})
-
-        def take(leaf: int | None, key: str, shape: torch.Size, first: Any) -> None:
-            held = entry_of(leaf).get(key)
-            tensor = found[leaf, key] = first if held is None else torch.as_tensor(held)
-            if tensor.shape != shape:
-                owner = "the tree" if leaf is None else repr(plan.leaves.names[leaf])
-                check_shape(f"The state {key!r} of {owner}", tensor, shape)
-
-        # In the pure order, and only where needed: `init_leaf` may draw random numbers.
-        for leaf in [i for i in plan.leaves.pure_order() if not plan.frozen[i]]:
-            specs, entry = plan.leaf_specs(leaf), entry_of(leaf)
-            lacking = any(entry.get(key) is None for key in specs)
-            firsts = plan.first_leaf_state(leaf, reader.params[leaf].detach()) if lacking else {}
-            for key, spec in specs.items():
-                take(leaf, key, spec.shape, firsts.get(key))
-        for key, value in plan.tree_scalars.items():
-            take(None, key, torch.Size(), initial_scalar(value, plan.device))
-        for address, first in (plain.firsts if plain else {}).items():
-            take(*address, first.shape, first)
-            found[address] = found[address].to(first.device)
-        return found
-
-    def _write(self, tensors: Iterable[tuple[Address, Any]]) -> None:
-        for (leaf, key), tensor in tensors:
-            for i in self._holders if leaf is None else [leaf]:
-                self._entries[i][key] = tensor
+        self, optimizer: torch.optim.Optimizer, reader: GroupReader, params: list[Tensor]
+    ) -> tuple[GroupReader, Engine, Binding]:
+        engine, self._binding = self._engine, None
+        if not reader.fits(params):  # moved, cast or resized since the plan was made
+            engine, reader = None, self.read(optimizer.param_groups, optimizer.state)
+        plan = reader.plan_over(params)
+        with for_lasting_tensors(params):
+            if engine is None:
+                # torch's own optimizers could not go on from a step that is an integer.
+                engine = Engine(plan, self.compiled, rate_metrics=False, as_floats=["step"])
+            binding = Binding(optimizer, plan, engine, self.unlisted)
+        self.reader, self._engine, self._binding = reader, engine, binding
+        return reader, engine, binding
 
     def shared(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Tensor]:
-        """An entry of the state, in which to read the scalars that all entries mirror."""
-        entries = [optimizer.state.get(param) for param in params_of(optimizer.param_groups)]
-        return next(filter(None, [*entries, *optimizer.state.values()]), {})
+        """The tree's scalars. One that was put into an entry takes their place at the next step."""
+        state = optimizer.state
+        return self.unlisted.tree_for(state) | listed(next(iter(state.values()), None))
 
-    def load_plain(self, engine: Engine, extras: Mapping[str, Any]) -> None:
-        """Hand the engine what its plain functions need at this step."""
-        if self._plain is not None and self._holders:
-            states = self._plain.read(self._entries, self._entries[self._holders[0]])
-            engine.plain_states, engine.extras = states, extras
+    def show_schedules(self, optimizer: torch.optim.Optimizer) -> None:
+        reader = self.current(optimizer)
+        reader.show_schedules(optimizer.param_groups, self.shared(optimizer), self.shown)
 
     def step(self, optimizer: torch.optim.Optimizer, extras: Mapping[str, Any]) -> None:
-        engine, grads = self.prepare(optimizer)
-        if not self._holders:
+        engine, grads, inputs = self.prepare(optimizer, extras)
+        reader, binding = self.reader, self._binding
+        assert reader is not None and binding is not None
+        if not binding.holders:
             return
-        self.load_plain(engine, extras)
-        engine.step(grads)
-        if self._plain is not None:
-            self._write(self._plain.entries(engine.plain_states))
-            engine.plain_states = engine.extras = {}
-        assert self.reader is not None and engine.applied is not None
-        self._applied = self.reader, *engine.applied
-        with torch.no_grad():
-            self.reader.show_schedules(optimizer.param_groups, engine.storage.scalars, self.shown)
+        try:
+            plain_states = engine.step(grads, inputs)
+            if binding.plain is not None:
+                entries = list(map(optimizer.state.get, inputs.params))
+                binding.plain.write(plain_states, entries, self.unlisted.tree)
+            assert engine.applied is not None
+            self._applied = reader, *engine.applied
+            reader.show_schedules(optimizer.param_groups, engine.storage.scalars, self.shown)
+        except BaseException:  # the count may have moved on
+            reader.show_schedules(optimizer.param_groups, engine.storage.scalars, self.shown)
+            raise
 
     def metrics(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-        shared, groups = self.shared(optimizer), optimizer.param_groups
-        found = {k[len(METRICS) :]: v.clone() for k, v in shared.items() if k.startswith(METRICS)}
+        groups, reader = optimizer.param_groups, self.reader
+        held: dict[str, Any] = {k: v for k, v in self.shared(optimizer).items() if METRICS in k}
+        if reader is None or reader.reports_by_leaf:
+            names = self.current(optimizer).plan.leaves.names
+            records = self.unlisted.records(groups, optimizer.state)
+            for name, record in zip(names, records, strict=False):
+                for key in [key for key in record if METRICS in key]:
+                    held.setdefault(key, {})[name] = record[key][0]
+        found = metrics(held)
         for g, rate in self._applied_rates().items():
             if g < len(groups):
                 found["lr" if len(groups) == 1 else f"lr/{groups[g].get('name', g)}"] = rate.clone()

@@ -7,9 +7,12 @@ again after the loop has moved on, each would compute the last micro-batch, and 
 import contextlib
 import dis
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
+
+from torch import nn
 
 Result = TypeVar("Result")
 _UNSET = object()
@@ -35,7 +38,9 @@ class EarlyBound(Generic[Result]):
 
     def __init__(self, function: Callable[[], Result]) -> None:
         self._function = function
-        self._seen = list(_variables(function, set()))
+        visited: set[int] = set()
+        own_call = None if isinstance(function, nn.Module) else type(function).__call__
+        self._seen = [*_variables(function, visited), *_variables(own_call, visited)]
 
     def __call__(self) -> Result:
         with contextlib.ExitStack() as stack:
@@ -55,12 +60,14 @@ def _value(variable: Any) -> Any:
 
 
 def _variables(function: Any, visited: set[int]) -> Iterator[tuple[Any, Any]]:
-    """The outer variables that a function only reads, and those of the helpers beside it."""
-    while isinstance(function, functools.partial | types.MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    if not isinstance(function, types.FunctionType) or id(function) in visited:
+    """The outer variables that a function only reads, and those of the functions behind it."""
+    if id(function) in visited or not callable(function) or isinstance(function, type):
         return
     visited.add(id(function))
+    for inner in _held_by(function):
+        yield from _variables(inner, visited)
+    if not isinstance(function, types.FunctionType) or _is_torchs(function):
+        return
     loaded, stored = _names(function.__code__)
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     variables: dict[str, Any] = {name: _Global(function.__globals__, name) for name in loaded}
@@ -68,8 +75,34 @@ def _variables(function: Any, visited: set[int]) -> Iterator[tuple[Any, Any]]:
         value = _value(variable)
         if name not in stored and value is not _UNSET:
             yield variable, value
-            if isinstance(value, types.FunctionType) and value.__globals__ is function.__globals__:
+            if not _is_imported(value, function):
                 yield from _variables(value, visited)
+
+
+def _is_imported(value: Any, user: types.FunctionType) -> bool:
+    """A library's function knows nothing of the loop, unless it wraps one of the user's."""
+    if not isinstance(value, types.FunctionType):
+        return False
+    inside = [value, inspect.unwrap(value), *map(_value, value.__closure__ or ())]
+    return all(getattr(each, "__globals__", None) is not user.__globals__ for each in inside)
+
+
+def _is_torchs(function: types.FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"
+
+
+def _held_by(wrapper: Any) -> list[Any]:
+    """What a decorator, a partial or a callable object may go on to call."""
+    if isinstance(wrapper, functools.partial):
+        return [wrapper.func, *wrapper.args, *wrapper.keywords.values()]
+    if isinstance(wrapper, types.MethodType):
+        return [wrapper.__func__]
+    if isinstance(wrapper, nn.Module):
+        return []
+    held = list(getattr(wrapper, "__dict__", {}).values())
+    if isinstance(wrapper, types.FunctionType):
+        return [*held, *(wrapper.__defaults__ or ()), *map(_value, wrapper.__closure__ or ())]
+    return held
 
 
 @functools.lru_cache(maxsize=256)

@@ -39,6 +39,41 @@ def version(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
+def is_traced() -> bool:
+    """Whether some transform or tracer is running, so that Python must not branch on a value."""
+    if torch.compiler.is_compiling() or inside_func_transform():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """An alias that does not keep the memory alive, and must not be read once that is freed.
+
+    Where a pointer may not be an address, it is an ordinary alias.
+    """
+    plain = type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_neg()
+    if not (plain and tensor.data_ptr()):
+        return tensor
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def form_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that is true only of tensors with these shapes, strides, dtypes and devices.
+
+    It may be false of them too, as under autocast. It keeps none of them alive.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],  # type: ignore[misc]
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],  # type: ignore[misc]
+    )
+    return guards.check
+
+
 def is_fsdp1_piece(param: Tensor) -> bool:
     """Whether FSDP1 has flattened this parameter."""
     return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")

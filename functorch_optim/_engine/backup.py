@@ -32,5 +32,8 @@ class Backup:
         """Undo all changes since `save`, and say whether anything was saved."""
         saved = self._saved[::-1]  # the last one may still be in the cache
         copy_all(saved, [self._copy_of(piece) for piece in saved])
-        self._saved = []
         return bool(saved)
+
+    def forget(self) -> None:
+        """Call this once the weights are back."""
+        self._saved = []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import copy_all
+from .._compat.torch_private import borrowed, copy_all
 from .._rule.numerics import working_dtype
 from .._rule.ways import Verdict, Way
 from .copying import Gatherer, Mirror
@@ -101,10 +101,14 @@ class Pack:
             torch.tensor(fill, dtype=self._dtype, device=kind.device).view(-1, 1),
             torch.tensor(lengths, dtype=torch.int64, device=kind.device),
         )
-        self._params = [params[i] for i in leaves]
-        self._grad, self._param = self._buffer(self._dtype), self._buffer(kind.dtype)
-        self._grad_views, self._param_views = self.split(self._grad), self.split(self._param)
-        self._gatherer, self._mirror = Gatherer(self._grad_views), Mirror([], [])
+        self.release()
+
+    def release(self) -> None:
+        """Drop all memory until the next `bind`."""
+        self._params: list[Tensor] = []
+        self._grad = self._param = torch.empty(0)
+        self._grad_views: list[Tensor] = []
+        self._gatherer, self._mirror = Gatherer([]), Mirror([], [])
         self.state: dict[str, Tensor] = {}
 
     def _buffer(self, dtype: torch.dtype) -> Tensor:
@@ -114,19 +118,32 @@ class Pack:
         """Each leaf's part of a tensor that is laid out like the pack."""
         flat = packed.view(-1)
         places = zip(self._starts, self._params, strict=False)
-        return [shaped_like(flat[start : start + p.numel()], p) for start, p in places]
+        offset = int(flat.storage_offset())
+        return [
+            flat.as_strided(p.shape, p.stride(), offset + start)
+            if p.is_contiguous()
+            else shaped_like(flat[start : start + p.numel()], p)
+            for start, p in places
+        ]
 
     def bind(
         self, params: Sequence[Tensor], state: Mapping[str, list[Tensor]]
     ) -> dict[str, list[Tensor]]:
         """Move state into new memory, so that whoever holds the old keeps it as it is."""
         self._params = [params[i] for i in self.leaves]
-        self._mirror = Mirror(self._params, self._param_views)
+        self._grad, self._param = self._buffer(self._dtype), self._buffer(self.kind.dtype)
+        self._grad_views = self.split(self._grad)
+        self._gatherer = Gatherer(self._grad_views)
+        self._mirror = Mirror(self._params, self.split(self._param))
         self.state = {key: self._buffer(tensors[0].dtype) for key, tensors in state.items()}
         homes = {key: [standalone(v) for v in self.split(self.state[key])] for key in state}
         for key, tensors in state.items():
             copy_all(homes[key], tensors)
         return homes
+
+    def borrow_state(self) -> None:
+        """From here on, only the homes keep the state alive."""
+        self.state = {key: borrowed(buffer) for key, buffer in self.state.items()}
 
     def load(self, grads: GradsByLeaf, complete: bool) -> None:
         given: list[Any] = [grads[i] for i in self.leaves]
@@ -171,7 +188,10 @@ class Single:
         slices = math.ceil(param.numel() / slice_size) if slice_size else 1
         self._slice_size = ROW * math.ceil(param.numel() / slices / ROW)
         self._order = None if param.is_contiguous() else memory_order(param)
-        self._param = param
+        self.release()
+
+    def release(self) -> None:
+        self._param = torch.empty(0)
         self._pieces: list[tuple[Tensor, dict[str, Tensor]]] = []
         self.state: dict[str, Tensor] = {}
 
@@ -200,12 +220,15 @@ class Single:
                 tensor = torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
             homes[key] = [tensor]
         self.state = {key: tensor for key, (tensor,) in homes.items()}
+        return homes
+
+    def borrow_state(self) -> None:
+        self.state = {key: borrowed(tensor) for key, tensor in self.state.items()}
         cuts = {key: self._cut(tensor) for key, tensor in self.state.items()}
         self._pieces = [
             (piece, {key: cut[i] for key, cut in cuts.items()})
-            for i, piece in enumerate(self._cut(param))
+            for i, piece in enumerate(self._cut(self._param))
         ]
-        return homes
 
     def pieces(self, grads: GradsByLeaf) -> Iterator[Piece]:
         grad = grads[self.leaves[0]]

@@ -42,7 +42,6 @@ class Mirror:
             copy_all(only(self._params), only(self._places))
         else:
             copy_bytes(only(self._bytes[0]), only(self._bytes[1]))
-            torch.autograd.graph.increment_version(only(self._params))
 
 
 def _alike(param: Tensor, place: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """One chain over one tree, stepped in place. `make_step` and the adapter both drive this."""
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,113 +14,159 @@ from .._plan.plan import Plan
 from .._rule.ways import Judge
 from .._step.objective import Grads
 from .._step.program import Inputs, Outcome, run
-from .._trees.leaves import check_tensor
+from .._trees.leaves import check_tensor, is_dtensor
 from .backends.compiled import compiled_kernel
 from .backends.eager import eager_kernel
 from .backup import Backup
 from .blocks import GradsByLeaf, Pack
-from .executor import FusedExecutor
+from .executor import FusedExecutor, PlainInputs
 from .kernel import Finish
 from .layout import fits_one_graph, make_layout
 from .one_graph import OneGraph
 from .sharding import local
-from .storage import Storage, in_memory, param_form
+from .storage import Storage, in_memory, shards_of
+from .watch import Watch, param_form
+
+_NO_PLAIN = PlainInputs((), {}, {})
+
+
+def for_lasting_tensors(params: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """No autograd, and no inference mode, whose tensors a later step could not write to."""
+    if not torch.is_inference_mode_enabled() or any(map(Tensor.is_inference, params)):
+        return torch.no_grad()
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.no_grad())
+    return stack
 
 
 class Engine:
     """Gives the pure update's result, in the memory of the parameters and the state.
 
-    Before each step, `holds` must be true of the caller's tensors, or else `bind` be called.
+    Before each step, `holds` must be true of the caller's tensors, or else `bind` and `watch` be
+    called. Between steps it keeps none of them alive, and once one is freed it frees its buffers.
     """
 
-    def __init__(self, plan: Plan, compiled: bool, rate_metrics: bool) -> None:
-        self.plan, self._rate_metrics = plan, rate_metrics
-        self.form = param_form(plan.leaves.tensors)
+    def __init__(
+        self, plan: Plan, compiled: bool, rate_metrics: bool, as_floats: Sequence[str] = ()
+    ) -> None:
+        """`as_floats` are the leaves' counts that are to be stored as floats."""
+        self.plan, self._rate_metrics = plan.without_tensors(), rate_metrics
+        self._trainable = [not frozen for frozen in plan.frozen]
+        params = self._trained(plan.leaves.tensors)
+        self._form, self._sharded = param_form(params), any(map(is_dtensor, params))
         # A compiled kernel would write to a negated view without its sign.
-        self._compiled = compiled and not any(param.is_neg() for param in plan.leaves.tensors)
+        self._compiled = compiled and not any(param.is_neg() for param in params)
         self._judges = [list(map(Judge, stage.variants)) for stage in plan.stages]
         self._doubting = [judge for own in self._judges for judge in own if judge.may_change]
         rates = plan.rate_metrics if rate_metrics else ()
-        self.storage = Storage(plan, [*plan.tree_scalars, *rates])
-        self._lay_out()
-        self._trainable = [not frozen for frozen in plan.frozen]
+        self.storage = Storage(self.plan, [*plan.tree_scalars, *rates], as_floats)
+        self._lay_out(plan.leaves.tensors)
+        self._watch: Watch | None = None
         self._presence: tuple[list[bool], Tensor] | None = None
         self._backup = Backup()
-        # What the plain functions need at this step. `step` puts their new states here.
-        self.plain_states: Mapping[str, Any] = {}
-        self.extras: Mapping[str, Any] = {}
         # From the first pass to the second: the gates' answers, and whether scratch is in use.
         self._was_open: Mapping[int, Tensor] = {}
         self._scratch_used = False
         # At the last step: the table's vector, and the rates that rules worked out themselves.
         self.applied: tuple[Tensor, Mapping[int, Tensor]] | None = None
 
-    def _lay_out(self) -> None:
-        shards = [local(param).detach() for param in self.plan.leaves.tensors]
-        self._layout = layout = make_layout(self.plan, self._judges, shards, self._compiled)
+    def _trained(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return list(itertools.compress(params, self._trainable))
+
+    def _lay_out(self, params: Sequence[Tensor]) -> None:
+        plan, shards = self.plan.with_tensors(params), shards_of(self.plan, params)
+        self._layout = layout = make_layout(plan, self._judges, shards, self._compiled)
         self._packs = [block for block in layout.blocks if isinstance(block, Pack)]
         self._singles = [b.leaves[0] for b in layout.blocks if not isinstance(b, Pack)]
         self._device_types = {kind.device.type for kind in layout.kinds}
         self._one_graph = self._compiled and fits_one_graph(layout, shards)
         self._graphs: dict[Hashable, OneGraph] = {}
+        self._verdicts_void = False
+
+    def fits(self, params: Sequence[Tensor]) -> bool:
+        """Whether these have the form for which it was made. If not, a new engine is needed."""
+        return param_form(self._trained(params)) == self._form
 
     def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
-        """Whether the last `bind` still holds, for the tensors at `storage.addresses`."""
-        self._reconsider()
-        return self.storage.holds(params, state)
-
-    def _reconsider(self) -> None:
+        """Whether these are the tensors of the last `watch`, with all that it found unchanged."""
         if True in [judge.changed_its_mind() for judge in self._doubting]:
-            self.storage.release()
-            self._lay_out()
+            self.release()
+            self._verdicts_void = True
+        return self._watch is not None and self._watch.unchanged(self._trained(params), state)
 
-    @torch.no_grad()
     def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
         """Take over the state at `storage.addresses`, and return the tensors that now hold it."""
-        self._reconsider()
-        self._backup = Backup()
-        return self.storage.bind(self._layout, params, state)
+        self.release()
+        with for_lasting_tensors(params):
+            if self._verdicts_void or True in [j.changed_its_mind() for j in self._doubting]:
+                self._lay_out(params)
+            return self.storage.bind(self._layout, params, state)
 
-    def step(self, grads: Grads) -> None:
-        """Update the parameters and the state."""
+    def watch(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+        """End a `bind`, with those of the homes that `holds` will be given."""
+        memory = self.storage.memory
+        self._watch = Watch(self._trained(params), state, memory, self._sharded, self.release)
+
+    def release(self) -> None:
+        """Free all that has the size of the parameters, until the next `bind`."""
+        self._watch, self._backup = None, Backup()
+        self.storage.release()
+        for block in self._layout.blocks:
+            block.release()
+        for graph in self._graphs.values():
+            graph.forget()
+
+    def step(self, grads: Grads, inputs: PlainInputs) -> Mapping[str, Any]:
+        """Update the parameters and the state. Return the plain functions' new states."""
         was_open, self._was_open = self._was_open, {}
-        with torch.no_grad():
-            self._pass("step", grads, was_open)
+        with for_lasting_tensors(inputs.params):
+            _, plain_states = self._pass("step", grads, was_open, inputs)
             self._clear_scratch()
+        return plain_states
 
-    # The next three methods make the engine the `Weights` of `_step/objective.py`.
-    def due(self) -> bool:
-        ascent = self.plan.ascent
-        if ascent is None:
-            return False
-        due = ascent.variants[0].ascent_due(self.storage.scalars[ascent.clock])
-        return due is None or bool(due)
-
-    def move(self, grads: Grads, due: Tensor | None) -> Sequence[Tensor]:
-        with torch.no_grad():
+    def perturb(self, grads: Grads, inputs: PlainInputs) -> None:
+        """Add the ascent's offset to the weights."""
+        with for_lasting_tensors(inputs.params):
             self._clear_scratch()
             self._scratch_used = True
-            self._was_open = self._pass("perturb", grads, {}).opened
+            self._was_open = self._pass("perturb", grads, {}, inputs)[0].opened
         torch.clear_autocast_cache()  # it has old weights
-        return self.plan.leaves.tensors
 
-    def restore(self, evaluated: bool) -> None:
-        with torch.no_grad():
+    def restore(self, params: Sequence[Tensor], memory: Sequence[Any], evaluated: bool) -> None:
+        """Undo `perturb`. If this is interrupted, it can be called again."""
+        with for_lasting_tensors(params):
             if self._backup.restore():
                 for pack in self._packs:
                     pack.store_params(None)
+            trained, shards = self._trained(params), self._trained(self.storage.shards)
+            # A forward pass may have assigned `.data`, to something made from perturbed weights.
+            for i in () if self._watch is None else self._watch.moved(trained):
+                old = shards[i]
+                place = old.storage_offset(), old.shape, old.stride()
+                local(trained[i]).data = old.new_empty(0).set_(memory[i], *place)
+            self._backup.forget()
+            if not evaluated:
+                self._was_open = {}
+                self._clear_scratch()
         torch.clear_autocast_cache()
-        self._was_open = self._was_open if evaluated else {}
+
+    def pinned(self) -> list[Any]:
+        """The borrowed storages, for those who run a user's code before the engine's next call."""
+        assert self._watch is not None
+        return self._watch.pinned()
 
     def _clear_scratch(self) -> None:
         for buffer in self.storage.scratch if self._scratch_used else ():
             buffer.zero_()
         self._scratch_used = False
 
-    def _pass(self, finish: Finish, grads: Grads, was_open: Mapping[int, Tensor]) -> Outcome:
+    def _pass(
+        self, finish: Finish, grads: Grads, was_open: Mapping[int, Tensor], inputs: PlainInputs
+    ) -> tuple[Outcome, Mapping[str, Any]]:
         present = [grad is not None for grad in grads]
         complete = present == self._trainable
-        grads = self._load(grads, complete)
+        grads, plain_states = self._load(grads, inputs.params, complete), inputs.states
         hypers = self.plan.table.vector(self.storage.scalars)
         # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
         has_grad = None if complete and not self._compiled else self._flags(present)
@@ -129,18 +176,22 @@ class Engine:
                 outcome = self._in_one_graph(finish, grads, hypers, has_grad, was_open)
             else:
                 backend = compiled_kernel if self._compiled else eager_kernel
-                executor = FusedExecutor(
-                    self._layout, backend, grads, finish == "step", self.plain_states, self.extras
-                )
+                executor = FusedExecutor(self._layout, backend, grads, finish == "step", inputs)
                 outcome = self._run(finish, executor, hypers, has_grad, was_open, late_backup)
-                self.plain_states = executor.plain_states
+                plain_states = executor.plain_states
+        stepped = None if complete or self.plan.runs_without_grads else present
         for pack in self._packs:
-            pack.store_params(None if complete or self.plan.runs_without_grads else present)
+            pack.store_params(stepped)
+        written = list(itertools.compress(inputs.params, present if stepped else self._trainable))
+        # Borrowed memory has version counters of its own.
+        torch.autograd.graph.increment_version(
+            list(map(local, written)) if self._sharded else written
+        )
         if finish == "step":
             # Not in the graph: torch 2.13 drops a compiled write to a 0-d float64 input.
             changed, self.applied = outcome.scalars, (hypers, outcome.rates)
             copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
-        return outcome
+        return outcome, plain_states
 
     def _back_up(self, grads: GradsByLeaf) -> Backup | None:
         """Save the weights, or return the backup for the executor to finish.
@@ -153,18 +204,17 @@ class Engine:
         now = [
             block
             for block in self._layout.blocks
-            if isinstance(block, Pack) or (perturbed[block.leaves[0]] and not late)
+            if isinstance(block, Pack) or (block.leaves[0] in perturbed and not late)
         ]
         self._backup.save([piece.param for block in now for piece in block.pieces(grads)])
         return self._backup if late else None
 
-    def _load(self, given: Grads, complete: bool) -> list[Tensor | None]:
+    def _load(self, given: Grads, params: Sequence[Tensor], complete: bool) -> list[Tensor | None]:
         """Fill the packs, and return the gradients as the kernels need them."""
         plan, storage = self.plan, self.storage
         grads = list(given)
-        if storage.sharded:
-            pairs = zip(grads, plan.leaves.tensors, strict=True)
-            grads = [g if g is None else local(g, w) for g, w in pairs]
+        if self._sharded:
+            grads = [g if g is None else local(g, params[i]) for i, g in enumerate(grads)]
         for i in self._singles:
             grad = grads[i]
             if grad is not None:
@@ -229,7 +279,7 @@ class Engine:
         if key not in self._graphs:
             self._graphs[key] = OneGraph(self._whole_pass, finish)
         singles = {i: grads[i] for i in self._singles}
-        return self._graphs[key](self.storage.bindings, hypers, has_grad, singles, was_open)
+        return self._graphs[key](hypers, has_grad, singles, was_open)
 
     def _whole_pass(
         self,
@@ -239,5 +289,5 @@ class Engine:
         grads: GradsByLeaf,
         was_open: Mapping[int, Tensor],
     ) -> Outcome:
-        executor = FusedExecutor(self._layout, eager_kernel, grads, finish == "step", {}, {})
+        executor = FusedExecutor(self._layout, eager_kernel, grads, finish == "step", _NO_PLAIN)
         return self._run(finish, executor, hypers, has_grad, was_open)

@@ -1,8 +1,8 @@
 """The engine's passes over memory. Stages wait for a sum or the end, and then run fused."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,16 @@ from .kernel import Backend, Call, Finish, Kernel, KernelSpec, Link
 from .layout import Layout
 from .sharding import add_across_ranks, as_shard_of, local
 
+Results: TypeAlias = dict[int, list[Sequence[Tensor]]]  # for each block, what its calls returned
+
+
+class PlainInputs(NamedTuple):
+    """What only plain functions need at a step."""
+
+    params: Sequence[Tensor]
+    states: Mapping[str, Any]
+    extras: Mapping[str, Any]
+
 
 class FusedExecutor:
     """One in-place pass, made by the engine. It writes nothing before `finish`.
@@ -32,38 +42,33 @@ class FusedExecutor:
         backend: Backend,
         grads: GradsByLeaf,
         saves_state: bool,
-        plain_states: Mapping[str, Any],
-        extras: Mapping[str, Any],
+        plain: PlainInputs,
     ) -> None:
         self._layout, self._backend, self._grads = layout, backend, grads
-        self._saves_state, self._extras = saves_state, extras
-        self.plain_states = dict(plain_states)
+        self._saves_state, self._plain = saves_state, plain
+        self.plain_states = dict(plain.states)
         self._pieces = [list(block.pieces(grads)) for block in layout.blocks]
         # For each kind: the stages that its pieces have not yet been through.
         self._waiting: list[list[Visit]] = [[] for _ in layout.kinds]
         self._state_writes: list[Call] = []  # of the stages that they have been through
 
     def apply(self, visit: Visit) -> None:
-        for waiting, uses in zip(self._waiting, self._layout.uses, strict=True):
-            if visit.stage.position in uses:
-                waiting.append(visit)
+        for k in self._layout.kinds_at[visit.stage.position]:
+            self._waiting[k].append(visit)
 
     def measure(self, visit: Visit) -> Sequence[Tensor]:
         layout, position = self._layout, visit.stage.position
-        measured = [k for k, uses in enumerate(layout.uses) if position in uses]
+        measured = layout.kinds_at[position]
+        eager = range(len(layout.kinds)) if layout.in_order else ()
         self._run_once(
-            [
-                k
-                for k in range(len(layout.kinds))
-                if self._waits_for(k, Way.EAGER)
-                or (k in measured and self._waits_for(k, Way.WHOLE))
-            ]
+            [k for k in eager if self._waits_for(k, Way.EAGER)]
+            + [k for k in measured if self._waits_for(k, Way.WHOLE)]
         )
         calls = self._calls({k: [*self._waiting[k], visit] for k in measured}, "measure")
         # Backwards, it ends on the memory with which the next pass begins.
         return self._sums(visit, self._make(calls if layout.in_order else calls[::-1]))
 
-    def _sums(self, visit: Visit, results: list[list[Sequence[Tensor]]]) -> Sequence[Tensor]:
+    def _sums(self, visit: Visit, results: Results) -> Sequence[Tensor]:
         layout, rule = self._layout, visit.stage.rule
         device, dtype = layout.plan.device, scalar_dtype(layout.plan.device)
 
@@ -77,18 +82,25 @@ class FusedExecutor:
             return torch.stack(terms).sum(0, dtype=dtype) if len(terms) > 1 else terms[0].to(dtype)
 
         # Every rank makes the same collectives, one for each sharding, whatever its shards hold.
-        totals = []
+        totals, measured = [], self._blocks_of(layout.kinds_at[visit.stage.position])
         for i, sharding in enumerate(layout.shardings):
-            pairs = zip(results, layout.sharding_of, strict=True)
-            mine = [[outputs[0] for outputs in own] if s == i else [] for own, s in pairs]
+            mine = [
+                [outputs[0] for outputs in results.get(b, ())] if layout.sharding_of[b] == i else []
+                for b in measured
+            ]
             if rule.sums_per_leaf:
-                blocks = zip(mine, layout.blocks, strict=True)
-                total = torch.cat([*[added(r, len(b.leaves)) for r, b in blocks], zeros(1)], 1)
-                total = total[:, layout.by_leaf].contiguous()
+                sizes = [len(layout.blocks[b].leaves) for b in measured]
+                total = torch.cat(
+                    [*[added(r, n) for r, n in zip(mine, sizes, strict=True)], zeros(1)], 1
+                )
+                total = total[:, layout.by_leaf[visit.stage.position]].contiguous()
             else:
                 total = added([term for terms in mine for term in terms])
             totals.append(add_across_ranks(total, sharding))
-        return added(totals).unbind()
+        return (added(totals) if totals[1:] else totals[0]).unbind()
+
+    def _blocks_of(self, kinds: Iterable[int]) -> list[int]:
+        return sorted([b for k in kinds for b in self._layout.blocks_of[k]])
 
     def _waits_for(self, k: int, way: Way) -> bool:
         uses = self._layout.uses[k]
@@ -100,8 +112,9 @@ class FusedExecutor:
             return
         visits = {k: self._waiting[k] for k in kinds}
         results = self._make(self._calls(visits, "keep" if self._saves_state else "emit"))
-        for b, k in enumerate(self._layout.kind_of):
-            for update, *new_state in results[b]:
+        for b, outputs in results.items():
+            k = self._layout.kind_of[b]
+            for update, *new_state in outputs:
                 (piece,) = self._pieces[b]
                 self._pieces[b] = [piece._replace(grad=update)]
                 for key, new in zip(self._state_keys(k, visits[k]), new_state, strict=False):
@@ -113,20 +126,21 @@ class FusedExecutor:
 
     def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
         layout, stage = self._layout, visit.stage
-        plan, leaves = layout.plan, layout.plan.leaves
+        plan, leaves, params = layout.plan, layout.plan.leaves, self._plain.params
         assert stage.plain is not None
         updates = self._emit()
-        pairs = zip(updates, leaves.tensors, strict=True)
-        given = [param if update is None else as_shard_of(update, param) for update, param in pairs]
+        given: list[Any] = [
+            u if u is None else as_shard_of(u, params[i]) for i, u in enumerate(updates)
+        ]
         old_state = self.plain_states.get(stage.plain_key, ())
         returned, state = stage.plain.call(
-            leaves, stage.members, given, old_state, leaves.tensors, self._extras, tree_on
+            leaves, stage.members, given, old_state, params, self._plain.extras, tree_on
         )
         # Copies, because the functions may have returned parameters, which are about to change.
         if self._saves_state and stage.plain_key in self.plain_states:
             self.plain_states[stage.plain_key] = map_tensors(torch.clone, state)
         for i, new in returned.items():
-            returned[i] = None if new is None else local(new, leaves.tensors[i]).clone()
+            returned[i] = None if new is None else local(new, params[i]).clone()
         present = [None if self._grads[i] is None else update for i, update in enumerate(updates)]
         self._grads, remaining = after_plain(plan, present, returned, visit.on)
         self._pieces = [list(block.pieces_of_updates(self._grads)) for block in layout.blocks]
@@ -143,10 +157,9 @@ class FusedExecutor:
             stateful = {k: own for k, own in visits.items() if self._state_keys(k, own)}
             self._state_writes += [call for _, call in self._calls(stateful, "state")]
         updates: list[Tensor | None] = [None] * len(layout.plan.leaves.names)
-        for block, results in zip(
-            layout.blocks, self._make(self._calls(visits, "emit")), strict=True
-        ):
-            unpacked = block.unpack([outputs[0] for outputs in results])
+        results = self._make(self._calls(visits, "emit"))
+        for b, block in enumerate(layout.blocks):
+            unpacked = block.unpack([outputs[0] for outputs in results.get(b, ())])
             for i, update in zip(block.leaves, unpacked, strict=True):
                 updates[i] = update
         return updates
@@ -173,24 +186,22 @@ class FusedExecutor:
         layout = self._layout
         prepared = {k: self._kernel(k, own, finish) for k, own in visits.items()}
         calls: list[tuple[int, Call]] = []
-        for b, (block, k) in enumerate(zip(layout.blocks, layout.kind_of, strict=True)):
-            if k in prepared:
-                kernel, table, keys = prepared[k]
-                if block.rows is None:
-                    table = table[block.leaves[0]].detach()
-                for grad, param, state in self._pieces[b]:
-                    if backup is not None and block.rows is None:
-                        calls.append((b, functools.partial(backup.save, [param])))
-                    operands = [state[key] for key in keys]
-                    calls.append((b, kernel(table, block.rows, grad, param, operands)))
+        for b in self._blocks_of(list(prepared)):
+            block, (kernel, table, keys) = layout.blocks[b], prepared[layout.kind_of[b]]
+            if block.rows is None:
+                table = table[block.leaves[0]].detach()
+            for grad, param, state in self._pieces[b]:
+                if backup is not None and block.rows is None:
+                    calls.append((b, functools.partial(backup.save, [param])))
+                operands = [state[key] for key in keys]
+                calls.append((b, kernel(table, block.rows, grad, param, operands)))
         return calls
 
-    def _make(self, calls: Sequence[tuple[int, Call]]) -> list[list[Sequence[Tensor]]]:
-        """For each block, what its calls returned."""
+    def _make(self, calls: Sequence[tuple[int, Call]]) -> Results:
         outputs = [call() for _, call in calls]
-        results: list[list[Sequence[Tensor]]] = [[] for _ in self._layout.blocks]
+        results: Results = {}
         for (b, _), output in zip(calls, outputs, strict=True):
-            results[b].append(output or ())
+            results.setdefault(b, []).append(output or ())
         return results
 
     def _state_keys(self, k: int, visits: Sequence[Visit]) -> list[str]:
@@ -224,8 +235,8 @@ class FusedExecutor:
             links.append(Link(verdict, places, slots, column_of(on), column_of(passes)))
         count, dtype = len(plan.leaves.names), working_dtype(kind.dtype)
         if not columns:
-            columns = [torch.zeros((), dtype=dtype, device=plan.device)]
+            columns = [torch.zeros(count, dtype=dtype, device=plan.device)]
         if kind.device.type != "cpu":  # Inductor would copy each row that is not 16-byte aligned
             columns += columns[:1] * (-len(columns) % 4)
-        table = torch.stack([column.expand(count) for column in columns], 1)
+        table = torch.stack([c if c.ndim else c.expand(count) for c in columns], 1)
         return self._backend(KernelSpec(tuple(links), finish)), table.to(kind.device, dtype), keys

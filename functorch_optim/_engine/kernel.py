@@ -57,11 +57,7 @@ def run_kernel(
     state: Sequence[Tensor],
 ) -> list[Tensor]:
     """`table` holds the scalars: one row for one leaf, or every leaf's row for a pack."""
-    if rows is None:
-        columns = table.unbind()
-    else:
-        by_row = table[rows.owner]
-        columns = tuple([by_row[:, i : i + 1] for i in range(table.shape[1])])
+    columns = table.unbind() if rows is None else table[rows.owner].unsqueeze(2).unbind(1)
     dtype = working_dtype(param.dtype)
     update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(param)
     new_state: dict[int, Tensor] = {}
@@ -112,6 +108,8 @@ def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, per_leaf: bool) 
         total = terms.sum() if on is None else torch.where(on, terms.sum(), 0.0)
         return total.reshape(1) if per_leaf else total
     real = torch.arange(terms.shape[1], dtype=rows.fill.dtype, device=terms.device) < rows.fill
+    if on is None and not per_leaf:
+        return torch.where(real, terms, 0.0).sum()
     by_row = torch.where(real, terms, 0.0).sum(1)
     if on is not None:
         by_row = torch.where(on[:, 0], by_row, 0.0)

@@ -37,7 +37,10 @@ class Layout(NamedTuple):
     in_order: bool  # whether some rule's result depends on the order of its calls
     shardings: list[Sharding | None]
     sharding_of: list[int]  # for each block, its place in `shardings`
-    by_leaf: Tensor  # for each leaf, its place among the blocks' leaves; one past them if frozen
+    blocks_of: list[list[int]]  # for each kind
+    kinds_at: dict[int, list[int]]  # by a stage's position, the kinds that pass through it
+    # For a stage with sums for each leaf: each leaf's place among its blocks' leaves, or one past.
+    by_leaf: dict[int, Tensor]
 
 
 def make_layout(
@@ -53,19 +56,34 @@ def make_layout(
     blocks.sort(key=lambda b: (isinstance(b, Pack), rank[b.leaves[0]] if in_order else b.leaves[0]))
     # Ranks may block their shards differently, but must make their collectives in one order.
     shardings = list(dict.fromkeys(kind.sharding for kind in kinds)) or [None]
-    places = {leaf: place for place, leaf in enumerate(i for b in blocks for i in b.leaves)}
-    by_leaf = [places.get(i, len(places)) for i in range(len(plan.leaves.names))]
     kind_places = {id(kind): place for place, kind in enumerate(kinds)}
+    kind_of = [kind_places[id(block.kind)] for block in blocks]
+    blocks_of: list[list[int]] = [[] for _ in kinds]
+    for b, k in enumerate(kind_of):
+        blocks_of[k].append(b)
+    kinds_at: dict[int, list[int]] = {stage.position: [] for stage in plan.stages}
+    for k, kind in enumerate(kinds):
+        for use in kind.route:
+            kinds_at[use.position].append(k)
+    by_leaf = {}
+    for stage in [stage for stage in plan.stages if stage.rule.sums_per_leaf]:
+        own = sorted(b for k in kinds_at[stage.position] for b in blocks_of[k])
+        leaves = [i for b in own for i in blocks[b].leaves]
+        places = torch.full((len(shards),), len(leaves), dtype=torch.int64, device="cpu")
+        places[leaves] = torch.arange(len(leaves), device="cpu")
+        by_leaf[stage.position] = places.to(plan.device)
     return Layout(
-        plan,
+        plan.without_tensors(),
         blocks,
         kinds,
-        [kind_places[id(block.kind)] for block in blocks],
+        kind_of,
         [{use.position: use for use in kind.route} for kind in kinds],
         in_order,
         shardings,
         [shardings.index(block.kind.sharding) for block in blocks],
-        torch.tensor(by_leaf, dtype=torch.int64, device=plan.device),
+        blocks_of,
+        kinds_at,
+        by_leaf,
     )
 
 
@@ -76,10 +94,10 @@ def _kinds(plan: Plan, judges: Sequence[Sequence[Judge]]) -> tuple[list[Kind], l
     for i, param in enumerate(plan.leaves.tensors):
         if not plan.frozen[i]:
             route, sharding = plan.route(i), sharding_of(param)
-            variants = tuple([(stage.position, stage.variant[i]) for stage in route])
+            variants = tuple([(stage.position, stage.variant.get(i, 0)) for stage in route])
             form = variants, param.shape, param.dtype, param.device, sharding
             if form not in by_form:
-                uses = [_use(plan, s, judges[s.position][s.variant[i]], i) for s in route]
+                uses = [_use(plan, s, judges[s.position][s.variant.get(i, 0)], i) for s in route]
                 kind = Kind(tuple(uses), param.dtype, param.device, sharding)
                 by_form[form] = leaves_of_kind.setdefault(kind, [])
             by_form[form].append(i)

@@ -16,25 +16,24 @@ class OneGraph:
     def __init__(self, whole_pass: Callable[..., Outcome], finish: Finish) -> None:
         self._whole_pass, self._finish = whole_pass, finish
         self._compiled: Compiled | None = None
-        self._binding = -1
         # Filled in by the traced function: for each result, its field of the outcome and its key.
         self._keys: list[tuple[int, Any]] = []
 
+    def forget(self) -> None:
+        """Call this whenever the tensors that the pass reads by itself are replaced."""
+        if self._compiled is not None:
+            self._compiled.forget()
+
     def __call__(
         self,
-        binding: int,
         hypers: Tensor,
         has_grad: Tensor,
         grads: dict[int, Tensor],
         was_open: Mapping[int, Tensor],
     ) -> Outcome:
-        """`binding` changes whenever the tensors that the pass reads by itself are replaced."""
         if self._compiled is None:
             function = self._flat(list(grads), list(was_open))
             self._compiled = Compiled(function, dynamic=False, trusted=True)
-        if binding != self._binding:
-            self._compiled.forget()
-            self._binding = binding
         signature = tuple([(grad.dtype, grad.stride()) for grad in grads.values()])
         # One tensor may be two leaves' gradient. As aliases they stay two operands.
         operands = [hypers, has_grad, *[grad.detach() for grad in grads.values()]]

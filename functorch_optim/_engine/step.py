@@ -16,7 +16,8 @@ from .._step.state import checked_state, inner_state, outer_state
 from .._trees.leaves import leaves_of, pair
 from .._trees.structure import Tree
 from .engine import Engine
-from .storage import param_form
+from .executor import PlainInputs
+from .weights import EngineWeights
 
 Params = TypeVar("Params")
 
@@ -71,24 +72,30 @@ class _Step:
     def __call__(
         self, grads: Tree, state: State, params: Params, **extras: Any
     ) -> tuple[Params, State]:
-        engine, inner = self._bound(params, state)
+        engine, tensors, inner = self._bound(params, state)
         plan = engine.plan
         plan.check_extras(extras)
         keys = [stage.plain_key for stage in plan.plain]
-        engine.plain_states, engine.extras = {k: inner[k] for k in keys if k in inner}, extras
+        inputs = PlainInputs(tensors, {k: inner[k] for k in keys if k in inner}, extras)
 
         def objective(_: Sequence[Tensor]) -> Grads:
-            second = self._pair(engine, extras["grad_fn"](params), "the result of grad_fn")
+            second = self._pair(engine, tensors, extras["grad_fn"](params), "the result of grad_fn")
             return [engine.storage.apart(grad) for grad in second]
 
-        first = self._pair(engine, grads, "grads")
+        first = self._pair(engine, tensors, grads, "grads")
         can_evaluate = extras.get("grad_fn") is not None
-        engine.step(gradients_for_step(engine, first, objective if can_evaluate else None))
-        inner.update(engine.plain_states)
-        engine.plain_states = engine.extras = {}
+        weights, with_grad = EngineWeights(engine, inputs), torch.is_grad_enabled()
+        try:
+            chosen = gradients_for_step(weights, first, objective if can_evaluate else None)
+            inner.update(engine.step(chosen, inputs))
+        except BaseException:  # an interrupt may have hit the very code that cleans up
+            weights.restore(evaluated=False)
+            engine.release()
+            torch.set_grad_enabled(with_grad)
+            raise
         return params, outer_state(self._tx, plan, inner)
 
-    def _bound(self, params: Tree, state: State) -> tuple[Engine, State]:
+    def _bound(self, params: Tree, state: State) -> tuple[Engine, list[Tensor], State]:
         """The engine for these trees, with the state moved into its memory."""
         engine = self._engine
         tensors = None if engine is None else self._structure.leaves_in(params)
@@ -96,22 +103,19 @@ class _Step:
             inner = inner_state(self._tx, engine.plan, state)
             try:
                 if engine.holds(tensors, self._read(inner)):
-                    return engine, inner
+                    return engine, tensors, inner
             except (KeyError, TypeError):  # other trees: the checks below say what is wrong
                 pass
         leaves = leaves_of(params)
         tensors = list(leaves.tensors)
-        if engine is None or (leaves.structure, param_form(tensors)) != (
-            self._structure,
-            engine.form,
-        ):
+        if engine is None or leaves.structure != self._structure or not engine.fits(tensors):
             plan = make_plan(self._tx, leaves)
-            warn_if_climbing(list(map(plan.route, plan.distinct_leaves())), stacklevel=4)
+            warn_if_climbing(plan.distinct_routes, stacklevel=4)
             engine = Engine(plan, self._compiled, rate_metrics=True)
         checked = checked_state(self._tx, engine.plan, state)
         inner = inner_state(self._tx, engine.plan, state)
         inner.update(checked)  # the caller's own dict, which is overwritten like its tensors
-        self._engine, self._structure = engine, leaves.structure
+        self._engine, self._structure = None, leaves.structure
         self._shapes = [tensor.shape for tensor in tensors]
         addresses = engine.storage.addresses
         self._keys = [key for _, key in addresses]
@@ -122,7 +126,9 @@ class _Step:
                 inner[key] = home
             else:
                 inner[key][leaves.names[i]] = home
-        return engine, inner
+        engine.watch(tensors, homes)
+        self._engine = engine
+        return engine, tensors, inner
 
     def _read(self, state: State) -> list[Tensor]:
         """The tensors at the engine's addresses: first the leaves', then the tree's."""
@@ -130,9 +136,9 @@ class _Step:
         held[: len(self._names)] = map(operator.getitem, held, self._names)
         return held
 
-    def _pair(self, engine: Engine, grads: Tree, what: str) -> Grads:
+    def _pair(self, engine: Engine, params: list[Tensor], grads: Tree, what: str) -> Grads:
         plan = engine.plan
         paired = self._structure.leaves_in(grads)
         if paired is None or [getattr(grad, "shape", None) for grad in paired] != self._shapes:
-            paired = pair(plan.leaves, grads, what)
+            paired = pair(plan.leaves._replace(tensors=params), grads, what)
         return plan.without_frozen(paired) if True in plan.frozen else paired

@@ -1,17 +1,17 @@
-"""The engine's hold on parameters and state, and how it notices that a caller replaced them."""
+"""The engine's hold on parameters and state. It borrows their memory, and owns none of it."""
 
 import bisect
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import copy_all, is_efficient_zero
+from .._compat.torch_private import borrowed, copy_all, is_efficient_zero
 from .._plan.plan import Plan
-from .._rule.numerics import initial_scalar
-from .._trees.leaves import is_dtensor
+from .._rule.numerics import initial_scalar, scalar_dtype
 from .blocks import standalone
 from .layout import SCRATCH, Layout
 from .sharding import as_shard_of, local
@@ -19,18 +19,13 @@ from .sharding import as_shard_of, local
 Address: TypeAlias = tuple[int | None, str]  # a leaf, or `None` for the tree, and a state key
 
 
-def param_form(params: Sequence[Tensor]) -> list[Any]:
-    """All that a layout depends on."""
-    return [(p.shape, p.dtype, p.device, p.stride(), type(p), p.is_neg()) for p in params]
-
-
 def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
     seen: dict[tuple[torch.device, int], str] = {}
     for name, shard, frozen in zip(plan.leaves.names, shards, plan.frozen, strict=True):
         if frozen or not (shard.numel() and shard.data_ptr()):  # a meta tensor has no memory
             continue
-        if any(
-            size > 1 and not step for size, step in zip(shard.shape, shard.stride(), strict=True)
+        if 0 in (strides := shard.stride()) and any(
+            size > 1 and not step for size, step in zip(shard.shape, strides, strict=True)
         ):
             raise ValueError(f"{name!r} is an expanded view, which cannot be written to. Clone it.")
         twin = seen.setdefault((shard.device, shard.data_ptr()), name)
@@ -63,37 +58,35 @@ class Extents:
         return place > 0 and pointer < self._ends[place - 1]
 
 
+def shards_of(plan: Plan, params: Sequence[Tensor]) -> list[Tensor]:
+    """This rank's shard of each leaf. A frozen leaf is never looked at, and has an empty one."""
+    nothing = torch.empty(0, device="meta")
+    return [nothing if still else local(params[i]).detach() for i, still in enumerate(plan.frozen)]
+
+
 class Storage:
     """The tensors that the engine steps: the caller's parameters, and the homes of the state.
 
-    After `bind`, the caller must hold the homes in place of the state that it gave.
+    After `bind`, the caller must hold the homes in place of the state that it gave. Once any of
+    their `memory` is freed, nothing may be read before the next `bind`.
     """
 
-    def __init__(self, plan: Plan, tree_scalars: Sequence[str]) -> None:
-        self._plan = plan
-        self.sharded = any(is_dtensor(param) for param in plan.leaves.tensors)
+    def __init__(self, plan: Plan, tree_scalars: Sequence[str], as_floats: Sequence[str]) -> None:
+        self._plan, self._as_floats = plan, as_floats
         self.scalars: dict[str, Tensor] = {}
-        self.shards: list[Tensor] = []
-        self.scratch: list[Tensor] = []
-        self.written = Extents([])  # all that a kernel may write to
         self.addresses: list[Address] = []
         for stage in plan.stages:
             for i in stage.member_leaves():
                 names = (*plan.state_specs(stage, i), *stage.rule.leaf_scalars)
                 self.addresses += [(i, stage.prefix + name) for name in names]
         self.addresses += [(None, key) for key in tree_scalars]
-        self.bindings = 0
-        self._pointers: list[int] | None = None
+        self.release()
 
-    def _pointers_of(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, map(local, tensors) if self.sharded else tensors))
-
-    def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
-        """Whether these are the tensors of the last `bind`.
-
-        A pointer cannot have been reused, because the memory behind it is kept alive here.
-        """
-        return self._pointers == self._pointers_of([*params, *state])
+    def release(self) -> None:
+        self.shards: list[Tensor] = []
+        self.scratch: list[Tensor] = []
+        self.memory: list[weakref.ref[Any]] = []  # the borrowed storages, the parameters' first
+        self.written = Extents([])  # all that a kernel may write to
 
     def apart(self, grad: Tensor | None) -> Tensor | None:
         """The gradient, or a copy if it lies in the weights, as that of `|w|^2 / 2` may."""
@@ -101,18 +94,14 @@ class Storage:
             return grad
         return grad.clone() if local(grad) in self.written else grad
 
-    def release(self) -> None:
-        """Make `holds` false until the next `bind`."""
-        self._pointers = None
-
     def bind(
         self, layout: Layout, params: Sequence[Tensor], state: Sequence[Tensor]
     ) -> list[Tensor]:
         """Take over the state at `addresses`, and return the tensors that now hold it."""
-        shards = [local(param).detach() for param in params]
-        check_writable(self._plan, shards)
-        self._pointers, self.shards, self.bindings = None, shards, self.bindings + 1
-        self._plan.leaves.tensors[:] = [param.detach() for param in params]
+        plan, shards = self._plan, shards_of(self._plan, params)
+        check_writable(plan, shards)
+        owners = [shard for shard, still in zip(shards, plan.frozen, strict=True) if not still]
+        self.shards = shards = list(map(borrowed, shards))
         held = dict(zip(self.addresses, state, strict=True))
         weights, taken = Extents(shards), set[int]()
 
@@ -122,6 +111,7 @@ class Storage:
                 return torch.zeros_like(shards[leaf], dtype=dtype)
             tensor = in_memory(local(held[leaf, key], params[leaf]).detach())
             shared = tensor.data_ptr() in taken or tensor in weights
+            shared = shared or (tensor.is_inference() and not shards[leaf].is_inference())
             tensor = tensor.to(shards[leaf].device, dtype, copy=shared)
             taken.add(tensor.data_ptr())
             return tensor
@@ -134,13 +124,13 @@ class Storage:
             for key, homes in block.bind(shards, found).items():
                 for i, home in zip(block.leaves, homes, strict=True):
                     held[i, key] = as_shard_of(home, params[i])
-        buffers = [item for block in layout.blocks for item in block.state.items()]
-        self.scratch = [buffer for key, buffer in buffers if key.startswith(SCRATCH)]
-        self.written = Extents([*shards, *[buffer for _, buffer in buffers]])
+            for key, buffer in block.state.items():
+                (self.scratch if key.startswith(SCRATCH) else owners).append(buffer)
+            block.borrow_state()
+        self.memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
+        self.written = Extents(owners + self.scratch)
         self._bind_scalars(held)
-        homes = [held[address] for address in self.addresses]
-        self._pointers = self._pointers_of([*params, *homes])
-        return homes
+        return [held[address] for address in self.addresses]
 
     def _bind_scalars(self, held: dict[Address, Tensor]) -> None:
         plan = self._plan
@@ -148,6 +138,8 @@ class Storage:
         for stage in plan.stages:
             for name, first in stage.rule.leaf_scalars.items():
                 vector = initial_scalar(first, plan.device).repeat(len(plan.leaves.names))
+                if stage.prefix + name in self._as_floats:
+                    vector = vector.to(scalar_dtype(plan.device))
                 addresses = [(i, stage.prefix + name) for i in stage.member_leaves()]
                 homes = [standalone(vector[i]) for i, _ in addresses]
                 copy_all(homes, [held[address] for address in addresses])

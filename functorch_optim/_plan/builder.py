@@ -1,14 +1,16 @@
 """Turning a nested transformation into a flat list of stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import torch
 
 from .._rule.fields import MASK
 from .._rule.rule import Rule
 from .._rule.transformation import GradientTransformation
-from .._trees.leaves import Leaves
-from .._trees.selectors import Members, both, select
+from .._trees.leaves import Leaves, Members
+from .._trees.selectors import Mask, Selector, both, select, without
 from .stage import Stage
 from .values import PerLeaf, flags, per_leaf
 
@@ -31,17 +33,18 @@ class PlanBuilder:
 
     def __init__(self, leaves: Leaves) -> None:
         self.leaves = leaves
-        self.frozen = tuple([not tensor.is_floating_point() for tensor in leaves.tensors])
+        self.frozen = {i for i, x in enumerate(leaves.tensors) if not x.is_floating_point()}
         # Each leaf's groups and parts, outermost first, as (rank, name).
         self.labels: list[tuple[tuple[int, str], ...]] = [()] * len(leaves.names)
         # For each set of groups or parts: the values that each name sets.
         self.declared: list[dict[str, dict[str, Any]]] = []
         self.unclaimed: list[int] = []  # leaves that no part takes, which must end up frozen
         self._serial = 0
+        self._selected: dict[Selector, Members] = {}
 
     def stages(self, tx: GradientTransformation, within: Members | None = None) -> list[Stage]:
         """`tx` over the leaves in `within`, or over all."""
-        within = (True,) * len(self.leaves.names) if within is None else within
+        within = self.leaves.everyone() if within is None else within
         if isinstance(tx, Composite):
             return tx._stages(self, within)
         if isinstance(tx, Rule):
@@ -59,13 +62,13 @@ class PlanBuilder:
             elif field.kind is not MASK:
                 values[key] = per_leaf(where, given, field, leaves)
             elif key != "mask":
-                values[key] = flags(select(given, leaves))
+                values[key] = flags(both(within, self._select(given)), len(leaves.names))
         members, mask = within, getattr(rule, "mask", None)
         if mask is not None:
-            chosen = select(mask, leaves)
+            chosen = self._select(mask)
             zeroed = [key for key, own in values.items() if own.field.traits.zeroed_by_mask]
             for key in zeroed:
-                values[key] = values[key].rescaled([None if taken else 0.0 for taken in chosen])
+                values[key] = values[key].rescaled({i: 0.0 for i in without(within, chosen)})
             members = within if zeroed else both(within, chosen)
         return Stage(rule, name, members, within, values)
 
@@ -74,15 +77,22 @@ class PlanBuilder:
         self._serial += 1
         return self._serial
 
-    def freeze(self, chosen: Sequence[bool]) -> None:
-        self.frozen = tuple([a or b for a, b in zip(self.frozen, chosen, strict=True)])
+    def _select(self, mask: Mask | None) -> Members:
+        """Every part of a partition may have the same mask."""
+        if torch.compiler.is_compiling() or not isinstance(mask, Selector):
+            return select(mask, self.leaves)
+        if mask not in self._selected:
+            self._selected[mask] = select(mask, self.leaves)
+        return self._selected[mask]
 
-    def add_labels(self, places: Sequence[int | None], declared: dict[str, dict[str, Any]]) -> None:
+    def freeze(self, chosen: Iterable[int]) -> None:
+        self.frozen.update(chosen)
+
+    def add_labels(self, taken: Sequence[Members], declared: dict[str, dict[str, Any]]) -> None:
         """Note each leaf's group or part, in front of those that wrappers further in have noted."""
-        names = list(declared)
-        for i, place in enumerate(places):
-            if place is not None:
-                self.labels[i] = ((place, names[place]), *self.labels[i])
+        for place, (name, members) in enumerate(zip(declared, taken, strict=True)):
+            for i in members:
+                self.labels[i] = ((place, name), *self.labels[i])
         self.declared.append(declared)
 
     def label(self, leaf: int) -> str:

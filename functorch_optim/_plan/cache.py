@@ -26,7 +26,7 @@ def cached_plan(tx: GradientTransformation, leaves: Leaves) -> Plan:
     if _is_constant(tx) and not _holds_a_tree(plan, tx):
         if len(_plans) >= _MOST:
             _plans.clear()
-        _plans[key] = tx, plan.over(leaves._replace(tensors=[]))
+        _plans[key] = tx, plan.without_tensors()
     return plan
 
 

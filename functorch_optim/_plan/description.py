@@ -134,10 +134,11 @@ def _ways(plan: Plan, stage: Stage) -> list[str]:
         return ["whole trees, uncompiled (is a pair of plain functions)"]
     judges, tensors = list(map(Judge, stage.variants)), plan.leaves.tensors
     forms = {
-        (stage.variant[i], tensors[i].shape, tensors[i].dtype): i for i in stage.member_leaves()
+        (stage.variant.get(i, 0), tensors[i].shape, tensors[i].dtype): i
+        for i in stage.member_leaves()
     }
     verdicts = [
-        judges[stage.variant[i]].verdict(tensors[i], plan.state_specs(stage, i))
+        judges[stage.variant.get(i, 0)].verdict(tensors[i], plan.state_specs(stage, i))
         for i in forms.values()
     ]
     return list(dict.fromkeys(f"{verdict.way.value} ({verdict.reason})" for verdict in verdicts))
@@ -172,7 +173,7 @@ def describe(tx: GradientTransformation, params: Any, *, full: bool = False) -> 
         aliases = aliases_in(params)
         names = tuple(own[0] for own in aliases.values())
         builder = PlanBuilder(Leaves(names, list(aliases), tuple(map(tuple, aliases.values()))))
-        builder.freeze([not param.requires_grad for param in aliases])
+        builder.freeze([i for i, param in enumerate(aliases) if not param.requires_grad])
     else:
         builder = PlanBuilder(leaves_of(params))
     plan = Plan(builder, builder.stages(tx))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from .stage import Stage
+from .stage import Meetings, Stage
 
 
 def check_route(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> None:
@@ -82,9 +82,12 @@ def _may_step(stage: Stage) -> bool:
 
 
 def check_stepped(stages: Sequence[Stage], leaf: int, name: str) -> None:
-    """A leaf that a mask takes out of an optimizer needs its step from another stage."""
-    skipped = [s for s in stages if s.reach[leaf] and not s.members[leaf] and _may_step(s)]
-    if skipped and not any(stage.members[leaf] and _may_step(stage) for stage in stages):
+    """A leaf that a mask takes out of an optimizer needs its step from another stage.
+
+    `stages` are those that reach it.
+    """
+    skipped = [s for s in stages if leaf not in s.members and _may_step(s)]
+    if skipped and not any(leaf in stage.members and _may_step(stage) for stage in stages):
         raise ValueError(
             f"A mask takes {name!r} out of {skipped[0].title} and no other stage gives it a "
             "learning rate, so its raw gradient would be applied as an update. Add fo.freeze(...) "
@@ -140,9 +143,10 @@ def _clash(first: Stage, second: Stage, kind: str, key: str) -> str:
 
 def check_early(stages: Sequence[Stage]) -> None:
     """Check what can be known before there are parameters."""
+    meetings = Meetings(stages)
     for path in dict.fromkeys([stage.path for stage in stages]):
         # Two masked stages may well act on different leaves: the plan sees to those.
-        route = [s for s in stages if s.path == path[: len(s.path)]]
+        route = [stages[i] for i in meetings.around(path)]
         masked = [i for i, s in enumerate(route) if getattr(s.rule, "mask", None) is not None]
         for kept in masked or [0]:
             certain = [s for i, s in enumerate(route) if i == kept or i not in masked]

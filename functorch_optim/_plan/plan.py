@@ -1,6 +1,5 @@
 """The plan: a chain laid over a tree, as a flat list of stages. Every way of running reads it."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from .._trees.structure import Tree, map_tensors
 from .builder import PlanBuilder
 from .order import check_route, check_stepped, check_tree_keys
 from .settling import settled
-from .stage import COUNT, METRICS, Stage
+from .stage import COUNT, METRICS, Stage, by_leaf
 from .table import HyperTable
 
 _NO_STATE: Specs = {}
@@ -31,12 +30,14 @@ class Plan:
     """
 
     def __init__(self, builder: PlanBuilder, stages: Sequence[Stage]) -> None:
-        self.leaves, self.frozen = builder.leaves, builder.frozen
-        tensors = self.leaves.tensors
+        self.leaves, tensors = builder.leaves, builder.leaves.tensors
+        self.frozen = tuple([i in builder.frozen for i in range(len(tensors))])
         self.labels = [builder.label(i) for i in range(len(tensors))]
         moving = [tensor for tensor, still in zip(tensors, self.frozen, strict=True) if not still]
         self.device = (moving or tensors)[0].device if tensors else torch.device("cpu")
-        self.stages = settled(stages, tuple([not still for still in self.frozen]))
+        trainable = frozenset([i for i, still in enumerate(self.frozen) if not still])
+        self.stages = settled(stages, trainable, len(tensors))
+        self._routes = by_leaf(self.stages, len(tensors))
         self.table = HyperTable(self.stages, self.device)
         self._specs = [self._specs_by_leaf(stage) for stage in self.stages]
         self._check([i for i in builder.unclaimed if not self.frozen[i]])
@@ -48,30 +49,40 @@ class Plan:
         self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()
         self.main_pass = tuple([stage for stage in self.stages if stage.rule.role != "ascent"])
         self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
+        self.rates_of: dict[int, dict[str, int]] = {}  # the same by the stage's position
+        for key, (position, leaf) in self.rate_metrics.items():
+            self.rates_of.setdefault(position, {})[key] = leaf
         self.state_shapes = self._state_shapes()
 
     def over(self, leaves: Leaves) -> "Plan":
         """This plan for other tensors of the same names, shapes, dtypes and devices."""
-        twin = copy.copy(self)
-        twin.leaves = leaves
+        twin = object.__new__(Plan)  # `copy.copy` would show in the time of a small update
+        vars(twin).update(vars(self), leaves=leaves)
         return twin
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Plan":
+        return self.over(self.leaves._replace(tensors=list(tensors)))
+
+    def without_tensors(self) -> "Plan":
+        """For those who keep a plan, and must not keep the parameters alive."""
+        return self.with_tensors(())
 
     def route(self, leaf: int) -> list[Stage]:
         """The stages that a leaf passes through."""
-        return [stage for stage in self.stages if stage.members[leaf]]
+        return [self.stages[position] for position in self._routes[leaf]]
 
     def state_specs(self, stage: Stage, leaf: int) -> Specs:
         """The tensors that a stage keeps for a leaf, by the rule's own keys."""
-        return self._specs[stage.position][leaf]
+        return self._specs[stage.position].get(leaf, _NO_STATE)
 
-    def _specs_by_leaf(self, stage: Stage) -> list[Specs]:
-        found = [_NO_STATE] * len(stage.members)
+    def _specs_by_leaf(self, stage: Stage) -> dict[int, Specs]:
+        found = {}
         known: dict[tuple[Any, ...], Specs] = {}
         for i in stage.member_leaves() if has_leaf_state(stage.rule) else ():
             param = self.leaves.tensors[i]
             # Under torch.compile a size may be symbolic, and hashing it would fix its value.
             form = (i,) if torch.compiler.is_compiling() else (param.shape, param.dtype)
-            key = stage.variant[i], *form
+            key = stage.variant.get(i, 0), *form
             if key not in known:
                 known[key] = self.ask_for_specs(stage, stage.rule_for(i), i)
             found[i] = known[key]
@@ -91,19 +102,14 @@ class Plan:
                 f"No part of the partition takes {listing([names[i] for i in unclaimed])}. Add a "
                 "last part whose selector is None, or fo.freeze them."
             )
-        for leaf in self.distinct_leaves():
-            route = self.route(leaf)
-            check_route(route, [list(self.state_specs(stage, leaf)) for stage in route])
-            check_stepped(self.stages, leaf, names[leaf])
-
-    def distinct_leaves(self) -> list[int]:
-        """One trainable leaf for each route and set of state keys."""
-        columns: list[Sequence[Any]] = [self.frozen]
-        for stage, specs in zip(self.stages, self._specs, strict=True):
-            columns += [stage.members, stage.reach]
-            columns += [[tuple(own) for own in specs]] if has_leaf_state(stage.rule) else []
-        rows = {row: leaf for leaf, row in enumerate(zip(*columns, strict=True))}
-        return [leaf for leaf in rows.values() if not self.frozen[leaf]]
+        reaching, distinct = by_leaf(self.stages, len(names), reach=True), {}
+        for leaf in [i for i, still in enumerate(self.frozen) if not still]:
+            keys = [tuple(self._specs[position].get(leaf, ())) for position in self._routes[leaf]]
+            distinct[tuple(self._routes[leaf]), tuple(reaching[leaf]), tuple(keys)] = leaf
+        for (_, positions, state_keys), leaf in distinct.items():
+            check_route(self.route(leaf), state_keys)
+            check_stepped([self.stages[position] for position in positions], leaf, names[leaf])
+        self.distinct_routes = [self.route(leaf) for leaf in distinct.values()]
 
     def _tree_scalars(self) -> dict[str, float]:
         """The tree-wide scalars, with their first values."""
@@ -130,11 +136,12 @@ class Plan:
         names = self.leaves.names
         shapes: dict[str, dict[str, Any]] = {}
         for stage in self.stages:
-            for i in stage.member_leaves():
-                for key, spec in self.state_specs(stage, i).items():
+            members = stage.member_leaves()
+            for i, specs in self._specs[stage.position].items():
+                for key, spec in specs.items():
                     shapes.setdefault(stage.prefix + key, {})[names[i]] = spec.shape
-                for key in stage.rule.leaf_scalars:
-                    shapes.setdefault(stage.prefix + key, {})[names[i]] = ()
+            for key in stage.rule.leaf_scalars if members else ():
+                shapes.setdefault(stage.prefix + key, {}).update({names[i]: () for i in members})
         return shapes
 
     def leaf_specs(self, leaf: int) -> dict[str, StateSpec]:

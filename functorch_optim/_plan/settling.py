@@ -6,40 +6,45 @@ from torch import Tensor
 
 from .._rule.fields import Traits
 from .._rule.rule import Rule, options_only
-from .._trees.selectors import Members, both
+from .._trees.leaves import Members
+from .._trees.selectors import both
 from .stage import COUNT, Stage
-from .values import PerLeaf, flags
+from .values import flags
 
 IS_MEMBER = "is_member"  # a value that the program reads, for the rules that need no gradient
 
 
-def settled(stages: Sequence[Stage], trainable: Members) -> tuple[Stage, ...]:
+def settled(stages: Sequence[Stage], trainable: Members, count: int) -> tuple[Stage, ...]:
     clocks = {s.opens: s.tree_key(s.rule.gate_clock) for s in stages if s.opens is not None}
     return tuple(
         [
             _settled(
-                stage, position, COUNT if stage.inside is None else clocks[stage.inside], trainable
+                stage,
+                position,
+                COUNT if stage.inside is None else clocks[stage.inside],
+                trainable,
+                count,
             )
             for position, stage in enumerate(stages)
         ]
     )
 
 
-def _settled(stage: Stage, position: int, clock: str, trainable: Members) -> Stage:
+def _settled(stage: Stage, position: int, clock: str, trainable: Members, count: int) -> Stage:
     members, values = both(stage.members, trainable), dict(stage.values)
     for name, own in stage.values.items():
         if own.field.traits.off_at_zero:
             on = [not value.is_zero for value in own.distinct]
-            members = both(members, [on[choice] for choice in own.choice])
+            members = frozenset([i for i in members if on[own.choice.get(i, 0)]])
         if own.field.traits.with_next:
             ahead = tuple([value._replace(ahead=1) for value in own.distinct])
             field = own.field._replace(traits=Traits(listed=False))
-            values["next_" + name] = PerLeaf(ahead, own.choice, field)
+            values["next_" + name] = own._replace(distinct=ahead, field=field)
     for name, own in stage.values.items():
         if own.field.traits.same_for_all:
             _check_same(stage, name, members)
     if not stage.rule.needs_grad:
-        values[IS_MEMBER] = flags(members)
+        values[IS_MEMBER] = flags(members, count)
     variants, variant = _variants(stage)
     return stage._replace(
         members=members,
@@ -52,7 +57,7 @@ def _settled(stage: Stage, position: int, clock: str, trainable: Members) -> Sta
 
 
 def _check_same(stage: Stage, name: str, members: Members) -> None:
-    given = [stage.values[name].of(i).given for i, member in enumerate(members) if member]
+    given = [stage.values[name].of(i).given for i in members]
     for each in given:
         if each is not given[0] and (isinstance(each, Tensor) or each != given[0]):
             raise ValueError(
@@ -61,8 +66,8 @@ def _check_same(stage: Stage, name: str, members: Members) -> None:
             )
 
 
-def _variants(stage: Stage) -> tuple[tuple[Rule, ...], tuple[int, ...]]:
-    rule, count = stage.rule, len(stage.members)
+def _variants(stage: Stage) -> tuple[tuple[Rule, ...], dict[int, int]]:
+    rule = stage.rule
     changed = [
         name
         for name, own in stage.values.items()
@@ -77,11 +82,12 @@ def _variants(stage: Stage) -> tuple[tuple[Rule, ...], tuple[int, ...]]:
                 f"cannot change it. Build the stage with that {name}, or use fo.partition."
             )
     if not changed:
-        return (options_only(rule),), (0,) * count
-    options = [tuple([stage.values[name].of(i).given for name in changed]) for i in range(count)]
+        return (options_only(rule),), {}
+    leaves = sorted(stage.reach) or [0]
+    options = [tuple([stage.values[name].of(i).given for name in changed]) for i in leaves]
     places = {values: place for place, values in enumerate(dict.fromkeys(options))}
     variants = [options_only(rule._with(dict(zip(changed, v, strict=True)))) for v in places]
-    return tuple(variants), tuple([places[values] for values in options])
+    return tuple(variants), {i: places[values] for i, values in zip(leaves, options, strict=True)}
 
 
 def _differs(first: object, second: object) -> bool:

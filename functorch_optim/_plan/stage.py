@@ -1,11 +1,11 @@
 """A stage: a rule in its place in a chain."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._rule.plain import PlainFunctions
 from .._rule.rule import Rule
-from .._trees.selectors import Members
+from .._trees.leaves import Members
 from .values import PerLeaf, split_name
 
 COUNT = "count"
@@ -35,17 +35,17 @@ class Stage(NamedTuple):
     position: int = 0
     clock: str = COUNT  # the tree scalar that its schedules read
     variants: tuple[Rule, ...] = ()  # the rule with each set of options that some group asks for
-    variant: tuple[int, ...] = ()  # for each leaf
+    variant: Mapping[int, int] = {}  # for each leaf that does not have the first
 
     @property
     def title(self) -> str:
         return self.prefix + self.name
 
     def member_leaves(self) -> list[int]:
-        return [i for i, member in enumerate(self.members) if member]
+        return sorted(self.members)
 
     def rule_for(self, leaf: int) -> Rule:
-        return self.variants[self.variant[leaf]]
+        return self.variants[self.variant.get(leaf, 0)]
 
     def with_values(self, name: str, values: PerLeaf) -> "Stage":
         return self._replace(values={**self.values, name: values})
@@ -94,7 +94,30 @@ class Stage(NamedTuple):
         assert self.plain is not None
         return (self.prefix[:-1] or self.plain.function_name) + self.suffix
 
-    def meets(self, other: "Stage") -> bool:
-        """Whether the wrappers alone show that both stages act on the same leaves."""
-        shared = min(len(self.path), len(other.path))
-        return self.path[:shared] == other.path[:shared]
+
+class Meetings:
+    """Which stages of a list act on the same leaves, as far as the wrappers alone show it."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._at: dict[tuple[int, ...], list[int]] = {}
+        self._inside: dict[tuple[int, ...], list[int]] = {}
+        for i, stage in enumerate(stages):
+            self._at.setdefault(stage.path, []).append(i)
+            for length in range(len(stage.path)):
+                self._inside.setdefault(stage.path[:length], []).append(i)
+
+    def around(self, path: tuple[int, ...]) -> list[int]:
+        """The places of the stages that act on all the leaves at this path."""
+        return sorted([i for n in range(len(path) + 1) for i in self._at.get(path[:n], ())])
+
+    def of(self, stage: Stage) -> list[int]:
+        return self.around(stage.path) + self._inside.get(stage.path, [])
+
+
+def by_leaf(stages: Sequence[Stage], count: int, reach: bool = False) -> list[list[int]]:
+    """For each leaf, the places of the stages of which it is a member, or that reach it."""
+    places: list[list[int]] = [[] for _ in range(count)]
+    for place, stage in enumerate(stages):
+        for leaf in stage.reach if reach else stage.members:
+            places[leaf].append(place)
+    return places

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import is_traced
 from .._rule.fields import is_number
 from .._rule.numerics import scalar_dtype
+from .settling import IS_MEMBER
 from .stage import Stage
-from .values import Value
+from .values import PerLeaf, Value
 
 Values: TypeAlias = dict[str, Tensor]  # each is 0-d, or has one entry a leaf
 
@@ -27,7 +29,11 @@ class _Slot(NamedTuple):
     """The rows of one stage's hyperparameter, and each leaf's choice among them."""
 
     rows: range
-    choice: tuple[int, ...]
+    values: PerLeaf
+    only: int | None  # the row, if all of the stage's members have the same
+
+    def each(self) -> list[int]:
+        return [self.rows[self.values.choice.get(i, 0)] for i in range(self.values.leaves)]
 
 
 class HyperTable:
@@ -43,39 +49,47 @@ class HyperTable:
         self._device = device
         self._slots: list[dict[str, _Slot]] = [{} for _ in stages]
         for stage, slots in zip(stages, self._slots, strict=True):
-            for name, (distinct, choice, field) in stage.values.items():
-                if not field.is_option:
+            for name, own in stage.values.items():
+                if not own.field.is_option:
                     start = len(self.rows)
                     self.rows += [
-                        Row(value, stage.clock, stage.position, name) for value in distinct
+                        Row(value, stage.clock, stage.position, name) for value in own.distinct
                     ]
-                    slots[name] = _Slot(range(start, len(self.rows)), choice)
+                    only = None if name == IS_MEMBER else _only_choice(own, stage)
+                    rows = range(start, len(self.rows))
+                    slots[name] = _Slot(rows, own, None if only is None else rows[only])
+        self._all_numbers = all(
+            [is_number(r.value.given) and is_number(r.value.factor) for r in self.rows]
+        )
         # What `vector` needs. It is put on the device when the engine first asks.
         self._numbers: Tensor | None = None
         self._moving: list[int] | None = None
         self._places: list[dict[str, int | Tensor]] = []
 
     def value(self, stage: Stage, name: str, leaf: int) -> Value:
-        rows, choice = self._slots[stage.position][name]
-        return self.rows[rows[choice[leaf]]].value
+        rows, values, _ = self._slots[stage.position][name]
+        return self.rows[rows[values.choice.get(leaf, 0)]].value
 
     def assign(self, by_source: Mapping[Any, Any]) -> None:
         """Give new numbers or tensors to the rows that stand for these places in param groups."""
+        self._numbers, self._all_numbers = None, False
         for i, row in enumerate(self.rows):
             if row.value.source in by_source:
                 given = by_source[row.value.source]
                 self.rows[i] = Row(Value(given, *row.value[1:]), *row[1:])
-        self._numbers = None
 
     def separate(self, counts: Mapping[str, Tensor]) -> list[Values]:
         """For each stage, its hyperparameters at this step."""
-        now = [
-            v.scaled(v.unscaled(counts.get(clock), self._device)) for v, clock, _, _ in self.rows
-        ]
+        now: Sequence[Tensor]
+        if self._all_numbers and not is_traced():
+            numbers = [row.value.scaled(row.value.given) for row in self.rows]
+            now = self._upload(numbers, scalar_dtype(self._device)).unbind()
+        else:
+            now = [v.scaled(v.unscaled(counts.get(c), self._device)) for v, c, _, _ in self.rows]
         return [
             {
-                name: now[rows[0]] if len(rows) == 1 else _stack([now[rows[c]] for c in choice])
-                for name, (rows, choice) in slots.items()
+                name: _stack([now[i] for i in slot.each()]) if slot.only is None else now[slot.only]
+                for name, slot in slots.items()
             }
             for slots in self._slots
         ]
@@ -106,8 +120,8 @@ class HyperTable:
             self._moving, self._moving_index = moving, self._upload(moving, torch.int64)
         self._places = self._places or [
             {
-                name: rows[0] if len(rows) == 1 else self._upload(choice, torch.int64) + rows[0]
-                for name, (rows, choice) in slots.items()
+                name: self._upload(slot.each(), torch.int64) if slot.only is None else slot.only
+                for name, slot in slots.items()
             }
             for slots in self._slots
         ]
@@ -117,6 +131,13 @@ class HyperTable:
 
     def _upload(self, numbers: Sequence[Any], dtype: torch.dtype) -> Tensor:
         return torch.tensor(numbers, dtype=dtype, device="cpu").to(self._device, non_blocking=True)
+
+
+def _only_choice(values: PerLeaf, stage: Stage) -> int | None:
+    if len(values.distinct) == 1 or not stage.members:
+        return 0
+    choices = list({values.choice.get(i, 0) for i in stage.members})
+    return choices[0] if len(choices) == 1 else None
 
 
 def _stack(values: list[Tensor]) -> Tensor:

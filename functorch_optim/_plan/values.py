@@ -1,6 +1,6 @@
 """The value of a rule's field for each leaf."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._rule.fields import MASK, Field, Traits, checked_hyper, is_number
 from .._rule.numerics import as_scalar
-from .._trees.leaves import Leaves, spread
+from .._trees.leaves import Leaves, Members, spread
 from .._trees.structure import is_tree
 
 _FLAG = Field(MASK, traits=Traits(listed=False))
@@ -46,30 +46,40 @@ class Value(NamedTuple):
 
 
 class PerLeaf(NamedTuple):
-    """A field's value for each leaf, stored as the distinct values and each leaf's choice."""
+    """A field's value for each leaf, stored as the distinct values and each leaf's choice.
+
+    Its size does not grow with the leaves that have the first value.
+    """
 
     distinct: tuple[Value, ...]
-    choice: tuple[int, ...]
+    choice: Mapping[int, int]  # 0 for a leaf that it lacks
     field: Field
+    leaves: int
 
     def of(self, leaf: int) -> Value:
-        return self.distinct[self.choice[leaf]]
+        return self.distinct[self.choice.get(leaf, 0)]
 
-    def refined(self, keys: Sequence[Hashable], change: Callable[[Value, Any], Value]) -> "PerLeaf":
-        """A copy in which each leaf whose key is not `None` has `change(value, key)`."""
-        if not keys:
-            return self
-        distinct: list[Value] = []
+    def refined(
+        self, keys: Mapping[int, Hashable], change: Callable[[Value, Any], Value]
+    ) -> "PerLeaf":
+        """A copy in which each leaf that has a key has `change(value, key)`."""
+        distinct, choice = list(self.distinct), dict(self.choice)
         places: dict[tuple[int, Hashable], int] = {}
-        for old, key in zip(self.choice, keys, strict=True):
+        for leaf, key in keys.items():
+            old = choice.get(leaf, 0)
             if (old, key) not in places:
                 places[old, key] = len(distinct)
-                value = self.distinct[old]
-                distinct.append(value if key is None else change(value, key))
-        choice = [places[old, key] for old, key in zip(self.choice, keys, strict=True)]
-        return PerLeaf(tuple(distinct), tuple(choice), self.field)
+                distinct.append(change(distinct[old], key))
+            choice[leaf] = places[old, key]
+        used = set(choice.values())
+        if len(choice) < self.leaves or not choice:
+            used.add(0)
+        if len(used) < len(distinct):
+            kept = {old: new for new, old in enumerate(sorted(used))}
+            distinct, choice = [distinct[i] for i in kept], {i: kept[c] for i, c in choice.items()}
+        return PerLeaf(tuple(distinct), choice, self.field, self.leaves)
 
-    def rescaled(self, factors: Sequence[float | None]) -> "PerLeaf":
+    def rescaled(self, factors: Mapping[int, float]) -> "PerLeaf":
         """A copy with each leaf's `leaf_scale` multiplied by its factor, if it has one."""
         return self.refined(factors, lambda v, by: v._replace(leaf_scale=v.leaf_scale * by))
 
@@ -77,14 +87,14 @@ class PerLeaf(NamedTuple):
 def per_leaf(where: str, given: Any, field: Field, leaves: Leaves) -> PerLeaf:
     count = len(leaves.names)
     if not (field.is_hyperparameter and is_tree(given) and count):
-        return PerLeaf((Value(given),), (0,) * count, field)
+        return PerLeaf((Value(given),), {}, field, count)
     own = [Value(checked_hyper(where, leaf, field.bounds)) for leaf in spread(leaves, given, where)]
-    return PerLeaf(tuple(own), tuple(range(count)), field)
+    return PerLeaf(tuple(own), {i: i for i in range(count)}, field, count)
 
 
-def flags(chosen: Sequence[bool]) -> PerLeaf:
+def flags(chosen: Members, leaves: int) -> PerLeaf:
     """A scalar that is 1 for the chosen leaves and 0 for the rest."""
-    return PerLeaf((Value(0.0), Value(1.0)), tuple([int(flag) for flag in chosen]), _FLAG)
+    return PerLeaf((Value(0.0), Value(1.0)), {i: 1 for i in chosen}, _FLAG, leaves)
 
 
 def split_name(name: str) -> tuple[str, int | None]:

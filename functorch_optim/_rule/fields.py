@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeGuard
 
+import torch
 from torch import Tensor
 
+from .._compat.hydra import keep_whole
 from .._trees.leaves import by_name
 from .._trees.selectors import Selector, check_mask
 from .._trees.structure import is_tree
@@ -171,7 +173,11 @@ def checked(where: str, value: Any, field: Field) -> Any:
     if value is None and field.optional:
         return None
     if field.items:
-        if not isinstance(value, list | tuple) or len(value) != len(field.items):
+        if (
+            isinstance(value, str)
+            or not isinstance(value, Sequence)
+            or len(value) != len(field.items)
+        ):
             raise ValueError(f"{where} must be {len(field.items)} values, but is {value!r}.")
         return tuple([checked(f"{where}[{i}]", value[i], p) for i, p in enumerate(field.items)])
     if field.kind is MASK:
@@ -229,6 +235,8 @@ class Checked:
         cls._fields = fields_of(cls)
 
     def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():
+            keep_whole(type(self))  # a user's class, which is a dataclass only by now
         for name, field in self._fields.items():
             value = checked(f"{type(self).__name__}: {name}", getattr(self, name), field)
             object.__setattr__(self, name, value)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._compat.torch_private import inside_func_transform
+from .._compat.torch_private import inside_func_transform, is_traced
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -42,6 +42,10 @@ def initial_scalar(value: float, device: torch.device) -> Tensor:
     return as_scalar(value, device)
 
 
+def _is_dual(x: Tensor) -> bool:
+    return unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+
+
 def safe_sqrt(x: Tensor) -> Tensor:
     """The square root, with a derivative of 0 instead of infinity at 0.
 
@@ -58,8 +62,7 @@ def safe_sqrt(x: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         differentiated = torch.is_grad_enabled()
     else:
-        dual = unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
-        differentiated = dual or x.requires_grad or inside_func_transform()
+        differentiated = _is_dual(x) or x.requires_grad or inside_func_transform()
     if not differentiated:
         return x.sqrt()
     zero = x == 0
@@ -85,4 +88,10 @@ def average_square(average: Tensor, x: Tensor, beta: Tensor, one_minus_beta: Ten
     `x` is scaled before it is squared, which keeps a spike of 3e19 finite in float32. And an
     average that does overflow stays infinite, where a `lerp` would make it NaN.
     """
-    return torch.addcmul(average * beta, x * one_minus_beta, x)
+    decayed, weight = average * beta, one_minus_beta
+    if is_traced() or decayed.shape != x.shape:
+        return torch.addcmul(decayed, x * weight, x)
+    # The same arithmetic with less memory traffic, which the compiler finds by itself.
+    if weight.ndim or not weight.is_cpu or weight.requires_grad or _is_dual(weight):
+        return decayed.addcmul_(x * weight, x)
+    return decayed.addcmul_(x, x, value=weight.item())

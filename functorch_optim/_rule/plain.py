@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._trees.leaves import Leaves, pair
+from .._trees.leaves import Leaves, Members, pair
 from .._trees.structure import Tree, flatten
 
 
@@ -39,7 +39,7 @@ class PlainFunctions:
     def call(
         self,
         leaves: Leaves,
-        members: Sequence[bool],
+        members: Members,
         updates: Sequence[Tensor],
         state: Tree,
         params: Sequence[Tensor] | None,
@@ -47,7 +47,7 @@ class PlainFunctions:
         on: Tensor | None,
     ) -> tuple[dict[int, Tensor | None], Tree]:
         """The members' new updates by leaf, and the new state, which stands still unless `on`."""
-        if True not in members and is_empty(state):  # a tree like its params was not kept
+        if not members and is_empty(state):  # a tree like its params was not kept
             return {}, ()
         params_tree = None if params is None else leaves.subtree(params, members)
         arguments = [leaves.subtree(updates, members), state]
@@ -59,7 +59,7 @@ class PlainFunctions:
         result = self.update(*arguments, **keywords)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(f"{self.function_name} must return the pair (updates, state).")
-        own = [i for i, member in enumerate(members) if member]
+        own = sorted(members)
         names = tuple([leaves.names[i] for i in own])
         numbered = tuple([leaves.numbered[i] for i in own]) if leaves.numbered else ()
         given = Leaves(names, [updates[i] for i in own], (), None, numbered)

@@ -55,7 +55,8 @@ class Rule(Checked, GradientTransformation):
     """Whether hooks may be given slices of a leaf, or many leaves packed together. The engine
     verifies this before it relies on it. False keeps each leaf whole without a check."""
     leaf_scalars: ClassVar[Mapping[str, float]] = {}
-    """Scalar state of each leaf, with its first values. An `int` is stored as an integer."""
+    """Scalar state of each leaf, with its first values. An `int` is stored as an integer. One
+    whose name begins with `metrics/` is reported by `fo.metrics`, for each leaf."""
     tree_scalars: ClassVar[Mapping[str, float]] = {}
     """Scalar state of the whole tree, with its first values."""
     metrics: ClassVar[tuple[str, ...]] = ()

@@ -8,12 +8,20 @@ from torch import Tensor
 
 from .._compat.old_names import old_signatures
 from .._plan.builder import stages_without_leaves
+from .._plan.plan import make_plan
+from .._plan.stage import COUNT
 from .._rule.transformation import GradientTransformation, State
-from .._trees.leaves import leaves_of
+from .._trees.leaves import Leaves, leaves_of
 from .._trees.messages import difference
 from .._trees.structure import Path, Tree, flatten
+from .matching import continued_clocks, matching_keys, orphaned_tree_keys
 
 FORMAT_VERSION = 1
+_SWITCHED = (
+    "negate_if",
+    "add_decayed_weights",
+    "trace",
+)  # a checkpoint does not say if they were on
 
 
 def signature(tx: GradientTransformation) -> str:
@@ -21,16 +29,41 @@ def signature(tx: GradientTransformation) -> str:
     return " > ".join(stage.title + stage.suffix for stage in stages_without_leaves(tx))
 
 
-def check_origin(version: Any, saved_chain: Any, chain: str) -> None:
+def check_origin(version: Any, saved_chain: Any, tx: GradientTransformation | None) -> None:
+    """Without `tx`, only the version is checked."""
     if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
             f"The checkpoint has format version {version!r}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade functorch_optim."
         )
-    if saved_chain != chain and saved_chain not in old_signatures(chain):
+    if tx is not None and not _is_same_chain(str(saved_chain), tx):
         raise ValueError(
-            f"The checkpoint is of another chain: [{saved_chain}], not [{chain}]. "
-            "Build the chain that saved it."
+            f"The checkpoint is of another chain: [{saved_chain}], not [{signature(tx)}]. "
+            "Build the chain that saved it, or pass strict=False to keep what matches."
+        )
+
+
+def _is_same_chain(saved: str, tx: GradientTransformation) -> bool:
+    """A ready-made chain holds stages that may be disabled, and that its spelled-out form lacks."""
+    stages = stages_without_leaves(tx)
+    ours, theirs = [stage.title + stage.suffix for stage in stages], saved.split(" > ")
+    if saved in (signature(tx), *old_signatures(signature(tx))):
+        return True
+    shared = set(ours) & set(theirs)
+    needed = [
+        name
+        for name, stage in zip(ours, stages, strict=True)
+        if name in shared or not stage.disabled
+    ]
+    return needed == [
+        n for n in theirs if n in shared or not n.partition("/")[0].endswith(_SWITCHED)
+    ]
+
+
+def check_count(what: str, saved: Tensor) -> None:
+    if not saved.is_meta and not (saved >= 0 and saved % 1 == 0):
+        raise ValueError(
+            f"{what} is {float(saved):g}, which is no count. The checkpoint is damaged."
         )
 
 
@@ -68,7 +101,7 @@ def state_dict(tx: GradientTransformation, state: State) -> dict[str, Any]:
 
 
 def load_state_dict(
-    tx: GradientTransformation, checkpoint: Mapping[str, Any], params: Tree
+    tx: GradientTransformation, checkpoint: Mapping[str, Any], params: Tree, strict: bool = True
 ) -> State:
     """The state that `fo.state_dict` saved, as a copy on the devices of `params`.
 
@@ -79,27 +112,64 @@ def load_state_dict(
         tx: The transformation that saved the checkpoint.
         checkpoint: What `fo.state_dict` returned.
         params: The weights, which give the state's shapes, dtypes and devices.
+        strict: False keeps what matches after a stage or a leaf was added, dropped or resized.
+            The rest begins as in `tx.init`.
     """
     if not (isinstance(checkpoint, Mapping) and {"chain", "state"} <= checkpoint.keys()):
         raise ValueError(
             "This is not what fo.state_dict returns. "
             "An optimizer's checkpoint loads through fo.Optimizer.load_state_dict."
         )
-    check_origin(checkpoint.get("format_version"), checkpoint["chain"], signature(tx))
+    check_origin(checkpoint.get("format_version"), checkpoint["chain"], tx if strict else None)
     saved, flat, named = checkpoint["state"], flatten(tx.init(params)), leaves_of(params)
     keys, firsts = list(map(_key, flat.numbered_paths)), flat.values
     if named.numbered and saved.keys() != set(keys):  # saved with namedtuples' fields by position
         numbers = dict(zip(named.names, named.numbered, strict=True))
         old = [_key((*p[:-1], *[numbers.get(n, n) for n in p[-1:]])) for p in flat.numbered_paths]
-        keys = old if saved.keys() == set(old) else keys
+        keys = max(keys, old, key=lambda spelled: len(saved.keys() & spelled))
+    if not strict:
+        saved = dict(zip(keys, firsts, strict=True)) | _matching(tx, named, saved, keys, firsts)
     if saved.keys() != set(keys):
         missing, extra = [k for k in keys if k not in saved], sorted(saved.keys() - set(keys))
         raise ValueError(
-            f"The checkpoint is of another model or chain: {difference(missing, extra, 'it')}."
+            f"The checkpoint is of another model or chain: {difference(missing, extra, 'it')}. "
+            "To keep what matches, pass strict=False."
         )
     leaves = [saved[key] for key in keys]
     for i, (key, first) in enumerate(zip(keys, firsts, strict=True)):
         if isinstance(first, Tensor):
             check_shape(f"The checkpoint's {key!r}", leaves[i], first.shape)
+            if key == COUNT or (key.startswith("step/") and not first.is_floating_point()):
+                check_count(f"The checkpoint's {key!r}", leaves[i])
             leaves[i] = torch.empty_like(first).copy_(leaves[i].detach())
     return flat.structure.unflatten(leaves)
+
+
+def _matching(
+    tx: GradientTransformation,
+    leaves: Leaves,
+    saved: Mapping[str, Any],
+    keys: list[str],
+    firsts: list[Any],
+) -> dict[str, Any]:
+    """The saved values that a changed chain or model can go on from."""
+    plan, of_leaves, kept = make_plan(tx, leaves), set[str](), dict[str, Any]()
+    by_leaf: dict[str, dict[str, Any]] = {}  # a key and a name may both have slashes
+    for key, value in saved.items():
+        for cut in [i for i, character in enumerate(key) if character == "/"]:
+            by_leaf.setdefault(key[cut + 1 :], {})[key[:cut]] = value
+    held = []
+    for i, name in enumerate(leaves.names):
+        name = name if name in by_leaf or not leaves.numbered else leaves.numbered[i]
+        own = by_leaf.get(name, {})
+        held.append({key: own[key] for key in matching_keys(plan, i, own)})
+        kept |= {f"{key}/{name}": value for key, value in held[-1].items()}
+        of_leaves |= {f"{key}/{name}" for key in plan.leaf_specs(i)}
+    left_out = of_leaves | set(orphaned_tree_keys(plan, held))
+    for key, first in zip(keys, firsts, strict=True):
+        fits = getattr(saved.get(key), "shape", None) == getattr(first, "shape", None)
+        if key in saved and key not in left_out and fits:
+            kept[key] = saved[key]
+    steps = [int(own["step"]) for own in by_leaf.values() if "step" in own]
+    scalars = {key: value for key, value in saved.items() if not getattr(value, "ndim", 0)}
+    return kept | {k: torch.tensor(v) for k, v in continued_clocks(plan, scalars, steps).items()}

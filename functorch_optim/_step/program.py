@@ -82,12 +82,13 @@ def run(
         if not rule.needs_grad and flow.has_grad is not None:
             on = _true(plan.device) if tree_on is None else tree_on
 
-        values.update(rule.prepare(Scalars(values)))
+        s = Scalars(values)  # which sees all that is added to `values`
+        values.update(rule.prepare(s))
         if rule.sums:
             sums = None if previous is None else _known_norm(previous, stage)
             sums = sums or executor.measure(Visit(stage, values, on, on))
             values.update(dict(zip(rule.sums, sums, strict=True)))
-        computed = rule.scalars(Scalars(values))
+        computed = rule.scalars(s)
         values.update(computed)
 
         if not rule.needs_grad and "has_grad" in computed:
@@ -104,9 +105,8 @@ def run(
         executor.apply(previous)
 
         _note_scalars(previous, computed, scalars, tree_on, outcome)
-        for key, (position, leaf) in plan.rate_metrics.items() if with_rates else ():
-            if position == stage.position:
-                outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
+        for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
+            outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
     return outcome
 
 
@@ -206,7 +206,7 @@ def _and(first: Tensor | None, second: Tensor) -> Tensor:
 
 
 def _first_member(stage: Stage) -> int:
-    return stage.members.index(True) if True in stage.members else 0
+    return min(stage.members) if stage.members else 0
 
 
 def of_leaf(value: Tensor, leaf: int) -> Tensor:

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import is_traced
 from .._plan.cache import cached_plan
 from .._plan.plan import Plan, make_plan
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.numerics import initial_scalar
 from .._rule.transformation import GradientTransformation, State
 from .._trees.leaves import leaves_of, pair, refuse_sharded
 from .._trees.structure import Tree, map_tensors
 from .objective import Grads, gradients_for_step
 from .program import Inputs, Outcome, run
-from .pure_executor import PureExecutor
+from .pure_executor import PureExecutor, as_vector
 from .state import checked_state, first_state, outer_state
 from .updates import add_update
 from .without_params import leaves_of_grads, of_unknown_shape
@@ -83,11 +83,13 @@ class _PureStep:
         return executor, run(plan, stages, inputs, executor, with_rates=True)
 
     def due(self) -> Tensor | bool:
-        """A pure function cannot branch on the count under vmap or torch.compile, so it selects."""
+        """Under a transform it cannot branch on the count, and on a GPU it would wait."""
         ascent = self.plan.ascent
         assert ascent is not None
         due = ascent.variants[0].ascent_due(self._scalars[ascent.clock])
-        return True if due is None else due
+        if due is None:
+            return True
+        return due if is_traced() or not due.is_cpu else bool(due)
 
     def move(self, grads: Grads, due: Tensor | None) -> list[Tensor]:
         ascent = self.plan.ascent
@@ -95,8 +97,10 @@ class _PureStep:
         executor, outcome = self._run(self.plan.first_pass, grads, due)
         executor.catch_up(ascent.member_leaves())
         self._was_open = {k: x if due is None else x | ~due for k, x in outcome.opened.items()}
-        triples = zip(self.plan.leaves.tensors, executor.updates, ascent.members, strict=True)
-        return [add_update(w, e) if member and e is not None else w for w, e, member in triples]
+        pairs = enumerate(zip(self.plan.leaves.tensors, executor.updates, strict=True))
+        return [
+            w if e is None or i not in ascent.members else add_update(w, e) for i, (w, e) in pairs
+        ]
 
     def restore(self, evaluated: bool) -> None:
         """The caller's weights have not changed."""
@@ -113,9 +117,7 @@ def _read_scalars(plan: Plan, state: State) -> Values:
     scalars = {key: state[key] for key in (*plan.tree_scalars, *plan.rate_metrics)}
     for stage in plan.stages:
         for name, first in stage.rule.leaf_scalars.items():
-            filler = initial_scalar(first, plan.device)
-            held = state.get(stage.prefix + name, {})
-            named = zip(plan.leaves.names, stage.members, strict=True)
-            column = [held.get(leaf, filler) if member else filler for leaf, member in named]
-            scalars[stage.vector_key(name)] = torch.stack(column or [filler])
+            held, names = state.get(stage.prefix + name, {}), plan.leaves.names
+            own = {i: held[names[i]] for i in stage.members if names[i] in held}
+            scalars[stage.vector_key(name)] = as_vector(own, len(names), first, plan.device)
     return scalars

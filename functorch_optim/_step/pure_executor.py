@@ -1,6 +1,6 @@
 """The pure update's passes over the leaves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.numerics import promote, scalar_dtype, working_dtype
+from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
 from .._rule.rule import LeafState, advance_leaf
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State
@@ -17,24 +17,62 @@ from .objective import Grads
 from .program import Visit, of_leaf
 
 
+def _are_few(members: Sized, count: int) -> bool:
+    """Whether to visit only the members: with many parts, no stage can afford all leaves."""
+    return count > 8 * (len(members) + 4)
+
+
+def as_vector(own: Mapping[int, Tensor], count: int, others: float, device: torch.device) -> Tensor:
+    """One entry a leaf, from the 0-d tensors of some leaves and a number for the others."""
+    if own and len(own) == count:
+        return torch.stack([own[i] for i in range(count)])
+    filler = initial_scalar(others, device)
+    if not _are_few(own, count):
+        return torch.stack([own.get(i, filler) for i in range(max(count, 1))])
+    places = torch.zeros(count, dtype=torch.int64, device="cpu")
+    places[list(own)] = torch.arange(1, len(own) + 1, device="cpu")
+    return torch.stack([filler, *own.values()])[places]
+
+
+def _entries(vector: Tensor, stage: Stage) -> Any:
+    """The opposite of `as_vector`: what gives each member's entry by its index."""
+    return vector if _are_few(stage.members, len(vector)) else vector.unbind()
+
+
 class _ByLeaf:
     """A visit's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
 
     def __init__(self, visit: Visit, count: int) -> None:
         self.stage, self.values = visit.stage, visit.values
-        self.on = None if visit.on is None else visit.on.expand(count).unbind()
+        self.on = None if visit.on is None else _entries(visit.on.expand(count), self.stage)
         self.passes = self.on
         if visit.passes is not visit.on:
-            self.passes = None if visit.passes is None else visit.passes.expand(count).unbind()
+            self.passes = (
+                None if visit.passes is None else _entries(visit.passes.expand(count), self.stage)
+            )
         self._cast: dict[tuple[str, torch.dtype, torch.device], Any] = {}
+        # If no scalar differs between leaves, they share one view for each dtype and device.
+        alike = not (torch.compiler.is_compiling() or any(x.ndim for x in self.values.values()))
+        self._views: dict[tuple[Any, ...], Scalars] | None = {} if alike else None
+
+    def view(self, leaf: int, like: Tensor) -> Scalars:
+        if self._views is None:
+            return _LeafScalars(self, leaf, like)
+        key = like.dtype, like.device
+        if key not in self._views:
+            self._views[key] = _SharedScalars(self.values, like)
+        return self._views[key]
 
     def scalar(self, name: str, leaf: int, dtype: torch.dtype, device: torch.device) -> Any:
         key = name, dtype, device
-        if key not in self._cast:
+        found = self._cast.get(key)
+        if found is None:
             value = self.values[name].to(device, dtype)
-            self._cast[key] = value.unbind() if value.ndim else value
-        found = self._cast[key]
-        return found[leaf] if isinstance(found, tuple) else found
+            found = self._cast[key] = (
+                (_entries(value, self.stage) if value.ndim else value),
+                value.ndim,
+            )
+        return found[0][leaf] if found[1] else found[0]
 
 
 class _LeafScalars(Scalars):
@@ -46,6 +84,18 @@ class _LeafScalars(Scalars):
 
     def _get(self, name: str) -> Any:
         return self._visit.scalar(name, *self._place)
+
+
+class _SharedScalars(Scalars):
+    """Each scalar becomes a plain attribute when it is first read, which is much faster."""
+
+    def __init__(self, values: Values, like: Tensor) -> None:
+        self._values, self._place = values, (like.device, like.dtype)
+
+    def _get(self, name: str) -> Any:
+        value = self._values[name].to(*self._place)
+        setattr(self, name, value)
+        return value
 
 
 class PureExecutor:
@@ -69,6 +119,7 @@ class PureExecutor:
         self.state = {k: dict(v) if type(v) is dict else v for k, v in state.items()}
         pairs = zip(grads, plan.leaves.tensors, strict=True)
         self.updates = [None if g is None else in_working_dtype(g, w) for g, w in pairs]
+        self._params: Sequence[Any] = plan.leaves.tensors
         self._waiting: list[_ByLeaf] = []
         # A leaf without a gradient is simply left out, unless some rule has to see it.
         self.has_grad = None
@@ -91,48 +142,55 @@ class PureExecutor:
         self, visit: _ByLeaf, leaf: int, grad: Tensor
     ) -> tuple[Tensor, LeafState, Any, Scalars]:
         plan, stage = self._plan, visit.stage
-        name = plan.leaves.names[leaf]
-        state = {key: self.state[stage.prefix + key][name] for key in plan.state_specs(stage, leaf)}
-        for key in stage.rule.scratch_keys:
+        rule, state, param = stage.rule, {}, self._params[leaf]
+        for key in plan.state_specs(stage, leaf):
+            state[key] = self.state[stage.prefix + key][plan.leaves.names[leaf]]
+        for key in rule.scratch_keys:
             held = self._scratch.get((key, leaf))
             state[key] = torch.zeros_like(grad) if held is None else held
-        param: Any = plan.leaves.tensors[leaf]
         if not self._has_params:
             param = Unavailable(f"{stage.title} needs the params: update(grads, state, params).")
-        elif not stage.rule.raw_param:
+        elif param.dtype != grad.dtype and not rule.raw_param:
             param = promote(param)
-        return grad, state, param, _LeafScalars(visit, leaf, grad)
+        return grad, state, param, visit.view(leaf, grad)
 
     def measure(self, visit: Visit) -> list[Tensor]:
         self.catch_up()
         stage, device, by_leaf = visit.stage, self._plan.device, _ByLeaf(visit, len(self.updates))
-        zero = torch.zeros((), dtype=scalar_dtype(device), device=device)
-        table = [[zero] * max(len(self.updates), 1) for _ in stage.rule.sums]
-        for i, grad in enumerate(self.updates):
-            if grad is not None and stage.members[i]:
+        table: list[dict[int, Tensor]] = [{} for _ in stage.rule.sums]
+        for i in stage.member_leaves():
+            if (grad := self.updates[i]) is not None:
                 measured = stage.rule_for(i).measure(*self._arguments(by_leaf, i, grad))
                 for row, terms in zip(table, measured, strict=True):
                     total = _or_zero(by_leaf.on, i, terms.sum())
                     row[i] = total if total.device == device else total.to(device)
-        vectors = [torch.stack(row).to(zero.dtype) for row in table]
-        return vectors if stage.rule.sums_per_leaf else [vector.sum() for vector in vectors]
+        dtype = scalar_dtype(device)
+        if stage.rule.sums_per_leaf:
+            return [as_vector(row, len(self.updates), 0.0, device).to(dtype) for row in table]
+        totals = [list(row.values()) or [initial_scalar(0.0, device)] for row in table]
+        return [torch.stack(own).sum(dtype=dtype) for own in totals]
 
     def apply(self, visit: Visit) -> None:
-        if True in visit.stage.members:
+        if visit.stage.members:
             self._waiting.append(_ByLeaf(visit, len(self.updates)))
 
     def catch_up(self, leaves: Sequence[int] | None = None) -> None:
         """Run the waiting stages, on all leaves or on the only ones whose result is needed."""
         waiting, self._waiting = self._waiting, []
-        for i in range(len(self.updates)) if leaves is None else leaves:
-            for visit in waiting:
+        visits: dict[int, list[_ByLeaf]] = {}
+        for visit in waiting:
+            for i in visit.stage.members:
+                visits.setdefault(i, []).append(visit)
+        for i in sorted(visits) if leaves is None else leaves:
+            for visit in visits.get(i, ()):
                 grad, stage = self.updates[i], visit.stage
-                if grad is not None and stage.members[i]:
+                if grad is not None:
                     on = None if visit.on is None else visit.on[i].to(grad.device)
                     arguments = self._arguments(visit, i, grad)
                     update, changed = advance_leaf(stage.rule_for(i), *arguments, on)
                     self.updates[i] = _or_zero(visit.passes, i, update)
-                    self._write_leaf(stage, i, changed)
+                    if changed:
+                        self._write_leaf(stage, i, changed)
 
     def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
         leaves = self._plan.leaves
@@ -171,7 +229,7 @@ class PureExecutor:
         for stage in self._plan.main_pass:
             for name in stage.rule.leaf_scalars:
                 if stage.vector_key(name) in changed:
-                    values = changed[stage.vector_key(name)].unbind()
+                    values = _entries(changed[stage.vector_key(name)], stage)
                     for i in stage.member_leaves():
                         if self._visited[i]:
                             self.state[stage.prefix + name][names[i]] = values[i]

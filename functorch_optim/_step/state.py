@@ -79,8 +79,8 @@ def _by_field_name(plan: Plan, state: dict[str, Any]) -> dict[str, Any]:
 
 def _check_leaves(key: str, wanted: Mapping[str, Any], found: Mapping[str, Tensor] | None) -> None:
     found = {} if found is None else found
-    missing = [name for name in wanted if name not in found]
-    if missing or len(found) != len(wanted):
+    if found.keys() != wanted.keys():
+        missing = [name for name in wanted if name not in found]
         extra = [name for name in found if name not in wanted]
         problem = difference(missing, extra, f"state[{key!r}]")
         raise ValueError(f"The state and the params do not match: {problem}. {_FIX}")
@@ -100,6 +100,7 @@ def metrics(state: State) -> dict[str, Tensor]:
     | `lr`, or `lr/<group>` | the rate stage | the rate that was applied |
     | `grad_norm` | `clip_by_global_norm` | the norm before clipping; under SAM, the second |
     | `skipped_steps` | `apply_if_finite` | how many steps were skipped so far |
+    | `<label>/<name>` | `track_norms` | each leaf's norm at that point of the chain |
 
     Args:
         state: The state that the step returned.
@@ -110,6 +111,13 @@ def metrics(state: State) -> dict[str, Tensor]:
         >>> float(fo.metrics(state)["grad_norm"])
         5.0
     """
-    keys = [key for key in state if isinstance(key, str)] if isinstance(state, dict) else []
-    # Copies, because an in-place step would change values that a logger still holds.
-    return {key[len(METRICS) :]: state[key].clone() for key in keys if key.startswith(METRICS)}
+    found: dict[str, Tensor] = {}
+    for key, held in state.items() if isinstance(state, dict) else ():
+        if isinstance(key, str) and METRICS in key:
+            label = key.replace(METRICS, "", 1)
+            by_leaf = held if isinstance(held, dict) else {"": held}
+            # Copies, because an in-place step would change values that a logger still holds.
+            found |= {
+                f"{label}/{name}" if name else label: x.clone() for name, x in by_leaf.items()
+            }
+    return found

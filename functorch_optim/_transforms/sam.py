@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from .._rule.fields import NonNegative, PositiveCount, Traits
+from .._rule.fields import Count, NonNegative, PositiveCount, Traits
 from .._rule.numerics import safe_divide, safe_sqrt
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
@@ -24,12 +24,15 @@ class Ascent(Rule):
     epsilon: NonNegative = 1e-9
     mask: Mask | None = None
     every: PositiveCount = 1
+    start: Annotated[Count, Traits(listed=False)] = 0
 
     role = "ascent"
     sums = ("squares",)
 
     def ascent_due(self, count: Tensor) -> Tensor | None:
-        return None if self.every == 1 else count % self.every == 0
+        if (self.start, self.every) == (0, 1):
+            return None
+        return (count >= self.start) & ((count - self.start) % self.every == 0)
 
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
         """`T g`"""
@@ -61,9 +64,10 @@ class sam(Ascent):
         adaptive: Scale the neighbourhood by the weights' size.
         epsilon: Keeps the denominator away from 0.
         mask: The leaves to perturb and to count in the norm. All get the second gradient.
-        every: Perturb on steps 0, `every`, `2 * every` and so on, and use `g` on the rest. Only
-            the in-place step and the adapter save the second pass; on a GPU they wait for the
-            count to decide.
+        every: Perturb on steps `start`, `start + every` and so on, and use `g` on the rest.
+        start: The number of steps without SAM at the beginning. A step that does not perturb makes
+            no second pass, except in a pure update that is traced, transformed or on a GPU. In
+            place, a GPU waits for the count to decide.
 
     Examples:
         >>> tx, w = fo.chain(fo.sam(rho=1.0), fo.sgd(0.1)), torch.tensor([3.0, 4.0])
@@ -101,6 +105,7 @@ class asam(Ascent):
         epsilon: As in `fo.sam`.
         mask: As in `fo.sam`.
         every: As in `fo.sam`.
+        start: As in `fo.sam`.
 
     Examples:
         >>> tx = fo.chain(fo.asam(rho=0.5), fo.sgd(0.1, momentum=0.9))
@@ -155,6 +160,7 @@ def gsam(
     alpha: NonNegative = 0.1,
     adaptive: bool = False,
     epsilon: NonNegative = 1e-9,
+    start: Count = 0,
 ) -> GradientTransformation:
     """SAM that also narrows the gap between the perturbed and the plain loss.
 
@@ -167,8 +173,11 @@ def gsam(
         alpha: The weight of the correction. Param groups show it as `gsam_alpha`.
         adaptive: As in `fo.sam`.
         epsilon: As in `fo.sam`.
+        start: As in `fo.sam`.
 
     Examples:
         >>> tx = fo.chain(fo.gsam(rho=0.1, alpha=0.2), fo.adamw(1e-3))
     """
-    return chain(gsam_ascent(rho, adaptive=adaptive, epsilon=epsilon), gsam_descent(alpha))
+    return chain(
+        gsam_ascent(rho, adaptive=adaptive, epsilon=epsilon, start=start), gsam_descent(alpha)
+    )

@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .messages import difference
 from .structure import Flat, Path, Structure, Tree, flatten
+
+Members: TypeAlias = frozenset[int]  # some leaves, by their places
 
 
 class Leaves(NamedTuple):
@@ -21,6 +23,7 @@ class Leaves(NamedTuple):
     structure: Structure | None = None
     # If the tree has namedtuples: the names with their fields by position, which count as well.
     numbered: tuple[str, ...] = ()
+    partial: bool = False  # only some of the model's leaves, so a pattern may match none
 
     def tree(self, values: Sequence[Any]) -> Tree:
         """One value a leaf, in the caller's own containers where they are known."""
@@ -28,11 +31,14 @@ class Leaves(NamedTuple):
             return dict(zip(self.names, values, strict=True))
         return self.structure.unflatten(values)
 
-    def subtree(self, values: Sequence[Any], members: Sequence[bool]) -> Tree:
+    def subtree(self, values: Sequence[Any], members: Members) -> Tree:
         """The whole tree if every leaf is a member, or else a flat dict of the members."""
-        if all(members):
+        if len(members) == len(self.names):
             return self.tree(values)
-        return {self.names[i]: values[i] for i, member in enumerate(members) if member}
+        return {self.names[i]: values[i] for i in sorted(members)}
+
+    def everyone(self) -> Members:
+        return frozenset(range(len(self.names)))
 
     def all_names(self) -> tuple[tuple[str, ...], ...]:
         """For each leaf, every name by which a pattern may find it."""
@@ -48,7 +54,10 @@ class Leaves(NamedTuple):
 
 
 def _names(paths: Sequence[Path], what: str) -> tuple[str, ...]:
-    names = [".".join([str(entry) for entry in path]) for path in paths]
+    names = [
+        str(path[0]) if len(path) == 1 else ".".join([str(entry) for entry in path])
+        for path in paths
+    ]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"Two leaves of {what} are both named {twice!r}. Rename one of the keys.")
@@ -108,7 +117,9 @@ def refuse_sharded(leaves: Leaves) -> None:
 
 def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:
     """The leaves of `tree` in the order of `leaves`, once names and shapes are seen to match."""
-    paired = _matched(leaves, tree, what, whole_subtrees=False)
+    paired = _in_the_same_containers(leaves, tree) or _matched(
+        leaves, tree, what, whole_subtrees=False
+    )
     for name, param, leaf in zip(leaves.names, leaves.tensors, paired, strict=True):
         if leaf is not None:
             check_tensor(name, leaf, what)
@@ -120,8 +131,18 @@ def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:
     return paired
 
 
+def _in_the_same_containers(leaves: Leaves, tree: Tree) -> list[Any] | None:
+    """The usual case, which needs no names."""
+    if leaves.structure is None or torch.compiler.is_compiling():
+        return None
+    found = leaves.structure.leaves_in(tree)
+    return found if found and all(isinstance(leaf, Tensor) for leaf in found) else None
+
+
 def spread(leaves: Leaves, tree: Tree, what: str) -> list[Any]:
     """One value a leaf, from a tree like the params. A value may stand for a whole subtree."""
+    if leaves.partial:
+        raise ValueError(f"{what} is a tree, and needs all of the parameters.")
     return _matched(leaves, tree, what, whole_subtrees=True)
 
 

@@ -44,6 +44,30 @@ def aliases_in(module: nn.Module | None) -> dict[Tensor, list[str]]:
     return aliases
 
 
+class NameFinder:
+    """The names of a few parameters at a time, without walking the whole module for each few."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module = module
+        self._known: dict[int, list[tuple[str, str]]] = {}  # by identity, to keep none alive
+
+    def of(self, params: Sequence[Tensor]) -> dict[Tensor, list[str]]:
+        if self._module is not None and not all(map(self._is_known, params)):
+            self._known = {}
+            for raw, clean, _, param in walk(self._module):
+                self._known.setdefault(id(param), []).append((raw, clean))
+        return {
+            p: [clean for _, clean in self._known[id(p)]] for p in params if id(p) in self._known
+        }
+
+    def _is_known(self, param: Tensor) -> bool:
+        assert self._module is not None
+        try:
+            return self._module.get_parameter(self._known[id(param)][0][0]) is param
+        except (KeyError, AttributeError):
+            return False
+
+
 def _is_wrapping(parent: nn.Module, segment: str) -> bool:
     # A model may have a real child called "module", so that one goes by the parent's type.
     parallel = isinstance(parent, nn.parallel.DistributedDataParallel | nn.DataParallel)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import itertools
 import numbers
 import operator
 import re
@@ -13,13 +14,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .leaves import Leaves, spread
+from .leaves import Leaves, Members, spread
 from .messages import listing, nearest
 from .names import names_owned_by
 from .structure import is_tree
 
 Aliases: TypeAlias = tuple[tuple[str, ...], ...]
-Members: TypeAlias = tuple[bool, ...]  # for each leaf, whether it belongs
 
 
 class Selector(ABC):
@@ -31,7 +31,7 @@ class Selector(ABC):
     """
 
     @abstractmethod
-    def _select(self, leaves: Leaves) -> list[bool]: ...
+    def _select(self, leaves: Leaves) -> Members: ...
 
     def __invert__(self) -> "Selector":
         return _Not(self)
@@ -56,8 +56,8 @@ class _Not(Selector):
 
     inner: Selector
 
-    def _select(self, leaves: Leaves) -> list[bool]:
-        return [not chosen for chosen in self.inner._select(leaves)]
+    def _select(self, leaves: Leaves) -> Members:
+        return without(leaves.everyone(), self.inner._select(leaves))
 
     def __repr__(self) -> str:
         return f"~{self.inner!r}"
@@ -73,9 +73,8 @@ class _Either(Selector):
     left: Selector
     right: Selector
 
-    def _select(self, leaves: Leaves) -> list[bool]:
-        pairs = zip(self.left._select(leaves), self.right._select(leaves), strict=True)
-        return [a or b for a, b in pairs]
+    def _select(self, leaves: Leaves) -> Members:
+        return frozenset([*self.left._select(leaves), *self.right._select(leaves)])
 
     def __repr__(self) -> str:
         return f"({self.left!r} | {self.right!r})"
@@ -91,8 +90,8 @@ class _Both(Selector):
     left: Selector
     right: Selector
 
-    def _select(self, leaves: Leaves) -> list[bool]:
-        return list(both(self.left._select(leaves), self.right._select(leaves)))
+    def _select(self, leaves: Leaves) -> Members:
+        return both(self.left._select(leaves), self.right._select(leaves))
 
     def __repr__(self) -> str:
         return f"({self.left!r} & {self.right!r})"
@@ -116,9 +115,10 @@ class _Patterns(Selector):
         object.__setattr__(self, "optional", optional)
         _match(kind, patterns, True, ())
 
-    def _select(self, leaves: Leaves) -> list[bool]:
+    def _select(self, leaves: Leaves) -> Members:
         require_names(leaves, self)
-        return list(_match(type(self).__name__, self.patterns, self.optional, leaves.all_names()))
+        optional = self.optional or leaves.partial
+        return frozenset(_match(type(self).__name__, self.patterns, optional, leaves.all_names()))
 
     def __repr__(self) -> str:
         optional = ", optional=True" if self.optional else ""
@@ -172,8 +172,8 @@ class min_ndim(Selector):
             )
         object.__setattr__(self, "ndim", int(self.ndim))
 
-    def _select(self, leaves: Leaves) -> list[bool]:
-        return [tensor.ndim >= self.ndim for tensor in leaves.tensors]
+    def _select(self, leaves: Leaves) -> Members:
+        return frozenset([i for i, tensor in enumerate(leaves.tensors) if tensor.ndim >= self.ndim])
 
     def __repr__(self) -> str:
         return f"min_ndim({self.ndim})"
@@ -210,17 +210,17 @@ class instance_of(Selector):
         object.__setattr__(self, "optional", optional)
         object.__setattr__(self, "names", tuple(sorted(names_owned_by(model, types))))
 
-    def _select(self, leaves: Leaves) -> list[bool]:
+    def _select(self, leaves: Leaves) -> Members:
         require_names(leaves, self)
         names = set(self.names)
-        chosen = [any(alias in names for alias in aliases) for aliases in leaves.aliases]
-        if not (any(chosen) or self.optional):
+        chosen = [i for i, own in enumerate(leaves.aliases) if any(alias in names for alias in own)]
+        if not (chosen or self.optional or leaves.partial):
             raise ValueError(
                 f"{self!r} matches no parameter: it looks for {listing(self.names) or 'nothing'} "
                 f"among {listing(leaves.names)}. Pass the model that names the parameters, or "
                 "optional=True if that is expected."
             )
-        return chosen
+        return frozenset(chosen)
 
 
 def require_names(leaves: Leaves, user: object) -> None:
@@ -246,30 +246,44 @@ def _match(kind: str, patterns: tuple[str, ...], optional: bool, aliases: Aliase
     return _cached_match(kind, patterns, optional, aliases)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=8192)
 def _cached_match(
     kind: str, patterns: tuple[str, ...], optional: bool, aliases: Aliases
-) -> tuple[bool, ...]:
-    chosen = [False] * len(aliases)
+) -> tuple[int, ...]:
+    (every, owners), chosen = _flat(aliases), set()
     for pattern in patterns:
-        if kind == "glob":
-            matches = re.compile(fnmatch.translate(pattern)).match
-        else:
-            matches = compiled_regex(pattern).search
-        hits = [any(matches(alias) for alias in names) for names in aliases]
-        if not (any(hits) or optional):
-            every = [alias for names in aliases for alias in names]
+        hits = list(itertools.compress(owners, map(_matcher(kind, pattern), every)))
+        if not (hits or optional):
             close = ", ".join(nearest(pattern.strip("*^$"), every, 3))
             raise ValueError(
                 f"{kind}({pattern!r}) matches no parameter. Nearest names: {close}. "
                 "Pass optional=True if that is expected."
             )
-        chosen = [a or b for a, b in zip(chosen, hits, strict=True)]
+        chosen.update(hits)
     return tuple(chosen)
 
 
-def both(left: Sequence[bool], right: Sequence[bool]) -> Members:
-    return tuple([a and b for a, b in zip(left, right, strict=True)])
+@functools.lru_cache(maxsize=8192)
+def _matcher(kind: str, pattern: str) -> Callable[[str], object]:
+    if kind == "glob":
+        return re.compile(fnmatch.translate(pattern)).match
+    return compiled_regex(pattern).search
+
+
+@functools.lru_cache(maxsize=4)
+def _flat(aliases: Aliases) -> tuple[list[str], list[int]]:
+    """Every name, and the leaf of each."""
+    return list(itertools.chain(*aliases)), [i for i, own in enumerate(aliases) for _ in own]
+
+
+# These two are written out, because older versions of Dynamo cannot trace a set's operators.
+def both(left: Members, right: Members) -> Members:
+    fewer, more = (left, right) if len(left) < len(right) else (right, left)
+    return frozenset([i for i in fewer if i in more])
+
+
+def without(left: Members, right: Members) -> Members:
+    return frozenset([i for i in left if i not in right])
 
 
 def check_mask(where: str, mask: Any) -> None:
@@ -280,13 +294,13 @@ def check_mask(where: str, mask: Any) -> None:
         )
 
 
-def select(mask: Mask | None, leaves: Leaves) -> list[bool]:
-    """Whether the mask takes each leaf. No mask takes them all."""
+def select(mask: Mask | None, leaves: Leaves) -> Members:
+    """The leaves that the mask takes. No mask takes them all."""
     if mask is None or not leaves.names:
-        return [True] * len(leaves.names)
+        return leaves.everyone()
     if isinstance(mask, Selector):
         return mask._select(leaves)
-    tree = mask(leaves.tree(leaves.tensors)) if callable(mask) else mask
+    tree = mask(leaves.tree(leaves.tensors)) if callable(mask) and not leaves.partial else mask
     values = spread(leaves, tree, "the mask")
     for name, value in zip(leaves.names, values, strict=True):
         if not (isinstance(value, bool) or (isinstance(value, Tensor) and value.ndim == 0)):
@@ -294,4 +308,4 @@ def select(mask: Mask | None, leaves: Leaves) -> list[bool]:
                 f"A mask holds one bool a leaf, but has a {type(value).__name__} at {name!r}. "
                 "To select by name, use fo.glob(...)."
             )
-    return [bool(value) for value in values]
+    return frozenset([i for i, value in enumerate(values) if value])

@@ -86,8 +86,15 @@ def _is_opened_here_when_tracing(value: Any) -> bool:
     return _is_namedtuple(value) or (isinstance(value, dict) and _holds_no_tensor(value))
 
 
+def _is_flat_dict(tree: Tree) -> bool:
+    return type(tree) is dict and set(map(type, tree.values())) == {Tensor}
+
+
 def flatten(tree: Tree, none_is_leaf: bool = False) -> Flat:
     ours = _is_opened_here_when_tracing if torch.compiler.is_compiling() else _is_namedtuple
+    if ours is _is_namedtuple and _is_flat_dict(tree):
+        paths, values, spec = optree.tree_flatten_with_path(tree, none_is_leaf=none_is_leaf)
+        return Flat(values, paths, paths, Structure(spec, {}, len(values)))  # the usual tree
     paths, values, spec = optree.tree_flatten_with_path(tree, ours, none_is_leaf=none_is_leaf)
     closed = {
         place

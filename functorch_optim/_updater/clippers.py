@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .._engine.sharding import clip_grad_norm
 from .._rule.fields import Field, Range, checked
 from .._rule.numerics import promote
 from .._rule.scalars import Scalars
@@ -25,7 +26,7 @@ def _clip_units(params: Sequence[Tensor], clipping: float) -> None:
 
 
 _BY_NAME: dict[str, ClipFn] = {
-    "norm": torch.nn.utils.clip_grad_norm_,
+    "norm": clip_grad_norm,
     "value": torch.nn.utils.clip_grad_value_,
     "agc": _clip_units,
 }
@@ -52,4 +53,4 @@ def spares_head(clip: ClipFn | None) -> bool:
 
 def picklable(clip: ClipFn | None) -> str | ClipFn | None:
     """What `clipper` turns back into `clip`, with no private function in it."""
-    return "agc" if clip is _clip_units else clip
+    return next((name for name, known in _BY_NAME.items() if known is clip), clip)

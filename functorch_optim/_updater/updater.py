@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from .._adapter.draft import params_of
-from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
+from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights, unwrapped
 from .._adapter.replay import MicroBatches, unsynced
 from .._compat.late_binding import EarlyBound
 from .._plan.builder import stages_without_leaves
 from .._rule.transformation import GradientTransformation, require_transformation
 from .clippers import ClipFn, clipper, picklable, spares_head
+from .scaling import for_the_scaler
 
 Result = TypeVar("Result")
 
@@ -26,7 +27,8 @@ class Updater:
 
     Args:
         model: The model, wrapped or not.
-        optimizer: Any torch optimizer. SAM in the chain of a `fo.Optimizer` is served too.
+        optimizer: Any torch optimizer, or what `accelerator.prepare` made of one, whose scaler is
+            then used. SAM in the chain of a `fo.Optimizer` is served too.
         clip_fn: `"norm"`, `"value"`, `"agc"`, or a function of `(parameters, clip_value)`.
             `"agc"` spares the last two parameters, the head. Under SAM both gradients are clipped.
         clip_value: The bound, which a named mode needs.
@@ -55,21 +57,23 @@ class Updater:
         create_graph: bool | None = None,
         sam: GradientTransformation | None = None,
     ) -> None:
+        inner, accelerates = unwrapped(optimizer), _accelerates_scaler(optimizer)
+        if accelerates is not None and grad_scaler not in (None, accelerates):
+            raise ValueError("The prepared optimizer has Accelerate's scaler. Drop grad_scaler=.")
+        grad_scaler = grad_scaler or accelerates
         self.model, self.optimizer, self.grad_scaler = model, optimizer, grad_scaler
         self._clip_fn, self.clip_value = clipper(clip_fn, clip_value), clip_value
         self._clip_params_fn = clip_params_fn
-        second_order = bool(getattr(optimizer, "second_order", False))
+        second_order = bool(getattr(inner, "second_order", False))
         self.create_graph = second_order if create_graph is None else create_graph
         self._sam, self._batches = sam, MicroBatches()
-        self._perturber = (
-            optimizer if isinstance(optimizer, Optimizer) and has_sam(optimizer) else None
-        )
+        self._perturber = inner if isinstance(inner, Optimizer) and has_sam(inner) else None
         if sam is not None:
             if self._perturber is not None:
                 raise ValueError("The optimizer's chain has SAM already. Drop sam=.")
             _check_stateless(sam)
             self._perturber = Optimizer(params_of(optimizer.param_groups), sam, module=model)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        closure = inspect.signature(inner.step).parameters.get("closure")
         self._searches = closure is not None and closure.default is closure.empty
         if self._searches and not (sam is None and grad_scaler is None):
             raise ValueError(
@@ -89,6 +93,9 @@ class Updater:
         Returns:
             The detached loss, at the unperturbed weights.
         """
+        # Inside `accelerator.accumulate`, the prepared optimizer ignores all but the last call.
+        state = getattr(self.optimizer, "gradient_state", None)
+        accumulate = accumulate or not getattr(state, "sync_gradients", True)
         repeated = self._perturber is not None or self._searches
         if repeated and not callable(loss):
             raise ValueError(
@@ -130,11 +137,16 @@ class Updater:
         elif scaler is None:
             self._clip()
             self.optimizer.step()
-        else:
-            scaler.unscale_(self.optimizer)
+        elif _accelerates_scaler(self.optimizer) is None:
+            scaled = for_the_scaler(self.optimizer)
+            scaler.unscale_(scaled)
             self._clip()
-            scaler.step(self.optimizer)
+            scaler.step(scaled)
             scaler.update()
+        else:
+            scaler.unscale_(unwrapped(self.optimizer))
+            self._clip()
+            self.optimizer.step()
 
     def _current_perturber(self) -> Optimizer | None:
         """The optimizer that holds SAM. With `sam=` it is one of ours, which never steps."""
@@ -164,7 +176,7 @@ class Updater:
 
     def reset(self) -> None:
         """Clear the gradients, and forget the micro-batches since the last step."""
-        self.optimizer.zero_grad()
+        unwrapped(self.optimizer).zero_grad()
         self._batches.clear()
 
     def get_average_lr(self) -> float:
@@ -215,6 +227,11 @@ class Updater:
         vars(self).update(state, _clip_fn=clip_fn, _batches=state["_batches"] or MicroBatches())
 
 
+def _accelerates_scaler(optimizer: Any) -> GradScaler | None:
+    """Accelerate's wrapper steps through its scaler by itself."""
+    return getattr(optimizer, "scaler", None) if hasattr(optimizer, "gradient_state") else None
+
+
 def _check_stateless(sam: GradientTransformation) -> None:
     """Beside a foreign optimizer, SAM has no step count and no say in the second gradient."""
     require_transformation("sam=", sam)
@@ -224,6 +241,6 @@ def _check_stateless(sam: GradientTransformation) -> None:
     always = alone and stages[0].rule.ascent_due(torch.tensor(0)) is None
     if not always or any(value.scheduled for value in values):
         raise ValueError(
-            "sam= takes one fo.sam or fo.asam, without a schedule or every=. "
+            "sam= takes one fo.sam or fo.asam, without a schedule, every= or start=. "
             "Put anything else in the chain of a fo.Optimizer."
         )

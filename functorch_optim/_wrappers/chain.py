@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from .._plan.builder import Composite, PlanBuilder
-from .._plan.stage import Stage
+from .._plan.stage import Meetings, Stage
 from .._rule.transformation import GradientTransformation, require_transformation
-from .._trees.selectors import Members
+from .._trees.leaves import Members
 from .base import check_built
 
 
@@ -44,30 +44,31 @@ class chain(Composite):
         if not self.check:
             waiver = builder.serial()
             stages = [stage._replace(waivers=(*stage.waivers, waiver)) for stage in stages]
-        stages = [stage for i, stage in enumerate(stages) if not _gives_way(stages, i)]
-        return [_without_taken_keys(stage, stages[:i]) for i, stage in enumerate(stages)]
+        meetings = Meetings(stages)
+        stages = [stage for i, stage in enumerate(stages) if not _gives_way(stages, i, meetings)]
+        meetings = Meetings(stages)
+        return [_without_taken_keys(stages, i, meetings) for i in range(len(stages))]
 
     def __repr__(self) -> str:
         arguments = [repr(stage) for stage in self.stages] + ([] if self.check else ["check=False"])
         return f"chain({', '.join(arguments)})"
 
 
-def _gives_way(stages: list[Stage], i: int) -> bool:
+def _gives_way(stages: list[Stage], i: int, meetings: Meetings) -> bool:
     """Whether a disabled stage, such as the decay of 0 in `sgd`, has a twin to stand for it."""
     stage = stages[i]
     return stage.disabled and any(
-        j != i
-        and other.title == stage.title
-        and other.meets(stage)
-        and (j < i or not other.disabled)
-        for j, other in enumerate(stages)
+        j != i and stages[j].title == stage.title and (j < i or not stages[j].disabled)
+        for j in meetings.of(stage)
     )
 
 
-def _without_taken_keys(stage: Stage, earlier: list[Stage]) -> Stage:
+def _without_taken_keys(stages: list[Stage], i: int, meetings: Meetings) -> Stage:
+    stage = stages[i]
     for name, values in stage.values.items():
-        key, traits = stage.group_key(name), values.field.traits
-        if traits.yields_key and any(s.meets(stage) and key in s.group_keys() for s in earlier):
+        traits = values.field.traits
+        earlier = [stages[j] for j in meetings.of(stage) if j < i] if traits.yields_key else []
+        if any(stage.group_key(name) in other.group_keys() for other in earlier):
             field = values.field._replace(traits=replace(traits, listed=False))
             stage = stage.with_values(name, values._replace(field=field))
     return stage

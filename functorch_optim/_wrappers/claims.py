@@ -1,10 +1,10 @@
 """Sharing leaves out among named groups or parts. The first match wins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from .._trees.leaves import Leaves
-from .._trees.selectors import Mask, Selector, select
+from .._trees.leaves import Leaves, Members
+from .._trees.selectors import Mask, Selector, both, select
 
 
 def check_names(where: str, named: Any, example: str) -> None:
@@ -12,25 +12,34 @@ def check_names(where: str, named: Any, example: str) -> None:
         raise ValueError(f"{where} takes a dict with names for keys, as in {example}.")
 
 
-def claim(
-    leaves: Leaves, within: Sequence[bool], masks: Mapping[str, Mask | None]
-) -> list[int | None]:
-    """For each leaf, the place of the first mask that takes it."""
-    chosen = [select(mask, leaves) for mask in masks.values()]
-    takers = [
-        [place for place, taken in enumerate(chosen) if taken[i]] if inside else []
-        for i, inside in enumerate(within)
+def claim(leaves: Leaves, within: Members, masks: Mapping[str, Mask | None]) -> list[Members]:
+    """For each mask, the leaves that it takes and no earlier one has taken."""
+    chosen = [
+        within if mask is None else both(within, select(mask, leaves)) for mask in masks.values()
     ]
-    if any(len(aliases) > 1 for aliases in leaves.aliases):
+    takers: dict[int, list[int]] = {}
+    for place, members in enumerate(chosen):
+        for i in members:
+            takers.setdefault(i, []).append(place)
+    if any(len(leaves.aliases[i]) > 1 for i in takers):
         _check_ties(leaves, masks, takers)
-    return [places[0] if places else None for places in takers]
+    return [
+        frozenset([i for i in own if takers[i][0] == place]) for place, own in enumerate(chosen)
+    ]
 
 
-def _check_ties(leaves: Leaves, masks: Mapping[str, Mask | None], takers: list[list[int]]) -> None:
+def _check_ties(
+    leaves: Leaves, masks: Mapping[str, Mask | None], takers: dict[int, list[int]]
+) -> None:
     """Refuse a tied weight whose names would go to different groups if they were not tied."""
     owners = [(i, alias) for i, aliases in enumerate(leaves.aliases) for alias in aliases]
     aliases = tuple(alias for _, alias in owners)
-    untied = Leaves(aliases, [leaves.tensors[i] for i, _ in owners], tuple((a,) for a in aliases))
+    untied = Leaves(
+        aliases,
+        [leaves.tensors[i] for i, _ in owners],
+        tuple((a,) for a in aliases),
+        partial=leaves.partial,
+    )
     names = list(masks)
     chosen = {
         place: select(mask, untied)
@@ -39,7 +48,7 @@ def _check_ties(leaves: Leaves, masks: Mapping[str, Mask | None], takers: list[l
     }
     first: dict[int, tuple[str, int]] = {}
     for row, (leaf, alias) in enumerate(owners):
-        place = next((p for p in takers[leaf] if p in chosen and chosen[p][row]), None)
+        place = next((p for p in takers.get(leaf, ()) if row in chosen.get(p, ())), None)
         if place is not None and first.setdefault(leaf, (alias, place))[1] != place:
             other, other_place = first[leaf]
             raise ValueError(

@@ -11,7 +11,7 @@ from .._plan.stage import Stage
 from .._rule.fields import PositiveCount
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
-from .._trees.selectors import Members
+from .._trees.leaves import Members
 from .base import Wrapper
 
 

@@ -1,6 +1,6 @@
 """The pure form of torch's param groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,8 +10,9 @@ from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
 from .._plan.values import PerLeaf, Value, split_name
 from .._rule.fields import Checked, Range, checked, is_number
+from .._trees.leaves import Members
 from .._trees.messages import listing, nearest
-from .._trees.selectors import Mask, Members, both, check_mask
+from .._trees.selectors import Mask, both, check_mask
 from .._trees.structure import is_tree
 from .base import Wrapper
 from .claims import check_names, claim
@@ -52,7 +53,9 @@ class Group:
 
     def __init__(self, selector: Mask, **values: Any) -> None:
         check_mask("Group: selector", selector)
-        pairs = [(key, tuple(v) if isinstance(v, list) else v) for key, v in values.items()]
+        pairs = [
+            (key, tuple(v) if isinstance(v, MutableSequence) else v) for key, v in values.items()
+        ]
         object.__setattr__(self, "selector", selector)
         object.__setattr__(self, "values", tuple(pairs))
 
@@ -108,8 +111,7 @@ class with_groups(Wrapper):
         stages = builder.stages(self.tx, within)
         masks = {name: group.selector for name, group in self.groups.items()}
         places = claim(builder.leaves, within, {**masks, DEFAULT: None})
-        for place, (name, group) in enumerate(self.groups.items()):
-            taken = [p == place for p in places]
+        for (name, group), taken in zip(self.groups.items(), places, strict=False):
             for key, given in group.values:
                 stages = _with_value(stages, f"Group {name!r}: {key}", key, given, taken)
         declared = {name: dict(group.values) for name, group in self.groups.items()}
@@ -118,10 +120,10 @@ class with_groups(Wrapper):
 
 
 def _with_value(
-    stages: Sequence[Stage], where: str, key: str, given: Any, taken: list[bool]
+    stages: Sequence[Stage], where: str, key: str, given: Any, taken: Members
 ) -> list[Stage]:
     edited = list(stages)
-    reached = [i for i, s in enumerate(stages) if True in both(s.reach, taken) or True not in taken]
+    reached = [i for i, s in enumerate(stages) if not taken or both(s.reach, taken)]
     readers = [(i, n) for i in reached for n in stages[i].listed() if stages[i].group_key(n) == key]
     if not readers:
         known = [known_key for i in reached for known_key in stages[i].group_keys()]
@@ -134,7 +136,7 @@ def _with_value(
 
 
 def _overridden(
-    stage: Stage, name: str, where: str, given: Any, taken: list[bool], alone: bool
+    stage: Stage, name: str, where: str, given: Any, taken: Members, alone: bool
 ) -> PerLeaf:
     values, (field_name, place) = stage.values[name], split_name(name)
     field = values.field
@@ -161,6 +163,8 @@ def _overridden(
             )
         return new
 
-    if alone and not taken and len(values.distinct) == 1:  # no tree yet, but the error is certain
+    if (
+        alone and not values.leaves and len(values.distinct) == 1
+    ):  # no tree yet, but the error is certain
         change(values.distinct[0], None)
-    return values.refined([True if own else None for own in both(taken, stage.reach)], change)
+    return values.refined({i: True for i in sorted(both(taken, stage.reach))}, change)

@@ -8,8 +8,9 @@ import torch
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
 from .._rule.fields import Range
+from .._trees.leaves import Members
 from .._trees.messages import nearest
-from .._trees.selectors import Mask, Members, check_mask, compiled_regex, require_names, select
+from .._trees.selectors import Mask, check_mask, compiled_regex, require_names, select
 from .base import Wrapper
 
 
@@ -57,14 +58,16 @@ class with_layer_decay(Wrapper):
                 "lr. Wrap the whole chain."
             )
         require_names(leaves, "with_layer_decay")
+        if leaves.partial:  # the factors depend on all layers, and no param group shows them
+            return stages
         leaves = leaves._replace(aliases=tuple([aliases[:1] for aliases in leaves.aliases]))
         names = tuple([aliases[0] for aliases in leaves.aliases])
         places = _block_places(self.blocks, names, leaves.numbered)
         head = max([0, *places]) + 1
         # A block's own parameters stay in it, even if one is called an embedding.
-        pairs = zip(places, select(self.embeddings, leaves), strict=True)
-        layers = [place or (0 if embedding else head) for place, embedding in pairs]
-        factors = [self.decay ** (head - layer) for layer in layers]
+        embeddings = select(self.embeddings, leaves)
+        layers = {i: places[i] or (0 if i in embeddings else head) for i in sorted(within)}
+        factors = {i: self.decay ** (head - layer) for i, layer in layers.items()}
         return [
             stage.with_values("lr", stage.values["lr"].rescaled(factors))
             if stage.has_rate

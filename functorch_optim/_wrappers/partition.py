@@ -1,12 +1,13 @@
 """Running a transformation on a part of the tree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .._plan.builder import Composite, PlanBuilder
 from .._plan.stage import Stage
 from .._rule.transformation import GradientTransformation, require_transformation
-from .._trees.selectors import Mask, Members, both, check_mask, select
+from .._trees.leaves import Members
+from .._trees.selectors import Mask, both, check_mask, select, without
 from .base import Wrapper, check_built
 from .claims import check_names, claim
 
@@ -34,7 +35,7 @@ class partition(Composite):
     def __post_init__(self) -> None:
         check_names("partition", self.parts, _EXAMPLE)
         for place, (name, part) in enumerate(self.parts.items(), start=1):
-            if not (isinstance(part, tuple | list) and len(part) == 2):
+            if not (isinstance(part, Sequence) and len(part) == 2):
                 raise ValueError(f"partition: {name!r} must be a pair, as in {_EXAMPLE}.")
             require_transformation("partition", part[1])
             if part[0] is not None:
@@ -57,11 +58,11 @@ class partition(Composite):
         places = claim(
             builder.leaves, within, {name: mask for name, (mask, _) in self.parts.items()}
         )
-        builder.unclaimed += [i for i, place in enumerate(places) if within[i] and place is None]
+        builder.unclaimed += sorted(without(within, frozenset([i for own in places for i in own])))
         stages = []
-        for place, (name, (_, tx)) in enumerate(self.parts.items()):
+        for (name, (_, tx)), taken in zip(self.parts.items(), places, strict=True):
             branch = builder.serial()
-            for stage in builder.stages(tx, tuple([p == place for p in places])):
+            for stage in builder.stages(tx, taken):
                 if stage.rule.role == "ascent":
                     raise ValueError(
                         f"{stage.title} cannot stand inside a partition: one second pass serves "
@@ -98,8 +99,7 @@ class masked(Wrapper):
         inside, branch = both(within, select(self.mask, builder.leaves)), builder.serial()
         stages = []
         for stage in builder.stages(self.tx, inside):
-            triples = zip(stage.reach, within, inside, strict=True)
-            reach = tuple([reached or (ours and not taken) for reached, ours, taken in triples])
+            reach = frozenset([*stage.reach, *without(within, inside)])
             stages.append(stage._replace(path=(branch, *stage.path), reach=reach))
         return stages
 

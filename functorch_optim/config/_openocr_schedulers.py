@@ -25,6 +25,20 @@ class _Run(NamedTuple):
         return (t - warmup) / max(1, self.total - warmup)
 
 
+class _ByStep(LambdaLR):
+    """The rate is a function of the step, so it resumes from any scheduler that saved its step.
+
+    OpenOCR builds some of its schedules from other classes, such as `SequentialLR`.
+    """
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "last_epoch" not in state_dict:
+            raise ValueError("This is no scheduler's checkpoint: it lacks 'last_epoch'.")
+        own = self.state_dict()
+        known = {key: state_dict[key] for key in own.keys() & state_dict.keys() - {"lr_lambdas"}}
+        super().load_state_dict(own | known)
+
+
 def _cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
@@ -128,4 +142,4 @@ def build_scheduler(
     with placed(_WHERE):
         if function is _one_cycle:
             return _one_cycle(run, optimizer, **values)
-        return LambdaLR(optimizer, functools.partial(function, run, **values))
+        return _ByStep(optimizer, functools.partial(function, run, **values))

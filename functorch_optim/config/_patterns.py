@@ -17,7 +17,7 @@ def selector(value: Any, where: str) -> Selector:
         if value and all(isinstance(item, str) for item in value):
             return glob(*value)
         found = [selector(item, f"{where}[{i}]") for i, item in enumerate(value)]
-        return functools.reduce(operator.or_, found) if found else _NOTHING
+        return _any_of(found) if found else _NOTHING
     if not isinstance(value, dict):
         raise fail(
             where, f"must be a glob, a list, or a mapping such as {{regex: ...}}, but is {value!r}."
@@ -44,6 +44,12 @@ def selector(value: Any, where: str) -> Selector:
     if not conditions:
         raise fail(where, "selects by nothing. Give glob, regex, min_ndim, max_ndim or exclude.")
     return functools.reduce(operator.and_, conditions)
+
+
+def _any_of(selectors: list[Selector]) -> Selector:
+    """As a balanced tree, so that a long list does not nest deeply."""
+    half = (len(selectors) + 1) // 2
+    return _any_of(selectors[:half]) | _any_of(selectors[half:]) if selectors[1:] else selectors[0]
 
 
 def _keys(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from .._trees.messages import nearest
 
 Result = TypeVar("Result")
 Section = dict[str, Any]
+MOST_LEVELS, MOST_ITEMS = 32, 50_000  # a real recipe has about 5 and 100
 
 
 class ConfigError(ValueError):
@@ -29,13 +31,25 @@ def inside(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
 
 
-def plain(value: Any) -> Any:
+def plain(config: Any, where: str) -> Any:
     """A copy made of dicts and lists, whatever mappings and sequences the config library uses."""
-    if isinstance(value, Mapping):
-        return {key: plain(value[key]) for key in value}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [plain(item) for item in value]
-    return value
+    items = itertools.count()
+
+    def copied(value: Any, outer: tuple[int, ...]) -> Any:
+        if next(items) > MOST_ITEMS:
+            problem = f"has over {MOST_ITEMS:,} items once its aliases are expanded. Use patterns."
+            raise fail(where, problem)
+        if isinstance(value, str | bytes) or not isinstance(value, Mapping | Sequence):
+            return value
+        if id(value) in outer:
+            raise fail(where, "contains itself. Remove the alias that points at its own parent.")
+        if len(outer) >= MOST_LEVELS:
+            raise fail(where, f"is nested more than {MOST_LEVELS} levels deep. Flatten it.")
+        if isinstance(value, Mapping):
+            return {key: copied(value[key], (*outer, id(value))) for key in value}
+        return [copied(item, (*outer, id(value))) for item in value]
+
+    return copied(config, ())
 
 
 def folded(text: object) -> str:
@@ -44,6 +58,7 @@ def folded(text: object) -> str:
 
 def section(value: Any, where: str) -> Section:
     """A mapping's entries under lower-case keys, without those that are null."""
+    value = plain(value, where)
     if not isinstance(value, Mapping):
         raise fail(where, f"must be a mapping of keys to values, but is {value!r}.")
     entries: Section = {}
@@ -51,7 +66,7 @@ def section(value: Any, where: str) -> Section:
         if item is not None:
             if folded(key) in entries:
                 raise fail(inside(where, key), "is given twice, in two spellings. Keep one.")
-            entries[folded(key)] = plain(item)
+            entries[folded(key)] = item
     return entries
 
 
@@ -61,14 +76,14 @@ def named_sections(value: Any, where: str) -> list[tuple[str, Any, str]]:
         if not isinstance(value, Mapping):
             raise fail(where, f"must map names to sections, but is {value!r}.")
         return [(str(k), item, inside(where, k)) for k, item in value.items() if item is not None]
-    found: list[tuple[str, Any, str]] = []
+    found: dict[str, tuple[str, Any, str]] = {}
     for i, item in enumerate(value):
         given = section(item, f"{where}[{i}]")
         name = str(given.pop("name", i))
-        if name in [other for other, _, _ in found]:
+        if name in found:
             raise fail(f"{where}[{i}].name", f"{name!r} is given twice.")
-        found.append((name, given, f"{where}[{i}]"))
-    return found
+        found[name] = name, given, f"{where}[{i}]"
+    return list(found.values())
 
 
 def unknown(where: str, kind: str, word: object, known: Iterable[str]) -> ConfigError:

@@ -1,4 +1,4 @@
-"""SAM in Lightning, under gradient accumulation and 16-bit precision."""
+"""SAM and evaluation weights in Lightning."""
 
 import contextlib
 import functools
@@ -15,7 +15,32 @@ if not TYPE_CHECKING:
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-__all__ = ["SAMCallback"]
+__all__ = ["EvalWeightsCallback", "SAMCallback"]
+
+
+class EvalWeightsCallback(Callback):
+    """Validates with the chain's evaluation weights, and leaves them in the model after `fit`.
+
+    They stay there until the next training batch, so a checkpoint holds the weights that were
+    scored. The training weights are then in the optimizer's state, and a resume is exact.
+
+    Examples:
+        >>> from functorch_optim.integrations.lightning import EvalWeightsCallback
+        >>> callbacks = [EvalWeightsCallback()]  # for lightning.Trainer(callbacks=callbacks)
+    """
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        for optimizer in _optimizers(trainer):
+            optimizer.train()
+
+    def _evaluate(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":  # `validate` may have loaded other weights since
+            for optimizer in _optimizers(trainer):
+                optimizer.eval()
+
+    on_validation_start = on_train_epoch_end = on_train_end = _evaluate
 
 
 class SAMCallback(Callback):
@@ -86,8 +111,12 @@ class SAMCallback(Callback):
         self._batches.clear()
 
 
+def _optimizers(trainer: Trainer) -> list[Optimizer]:
+    return [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, Optimizer)]
+
+
 def _sam_optimizer(trainer: Trainer) -> Optimizer | None:
-    return next((o for o in trainer.optimizers if isinstance(o, Optimizer) and has_sam(o)), None)
+    return next(filter(has_sam, _optimizers(trainer)), None)
 
 
 def _scaler(trainer: Trainer) -> Any:

@@ -1,22 +1,25 @@
-"""SAM in the transformers Trainer, which never passes a closure."""
+"""Chains, SAM and evaluation weights in the transformers Trainer."""
 
 import copy
 import functools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
+from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights, unwrapped
 from .._adapter.replay import MicroBatches
 from .._compat.extras import require
+from .._engine.sharding import clip_grad_norm
+from .._rule.transformation import GradientTransformation, require_transformation
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "accelerate")
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
-__all__ = ["SAMTrainer"]
+__all__ = ["ChainTrainer", "SAMTrainer"]
 
 
 class SAMTrainer(Trainer):
@@ -44,9 +47,7 @@ class SAMTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        stock_step, optimizer = super().training_step, self.optimizer
-        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
-            optimizer = optimizer.optimizer  # type: ignore[union-attr]
+        stock_step, optimizer = super().training_step, unwrapped(self.optimizer)
         if not (isinstance(optimizer, Optimizer) and has_sam(optimizer)):
             return stock_step(model, inputs, num_items_in_batch)
 
@@ -65,4 +66,86 @@ class SAMTrainer(Trainer):
     def _clip(self) -> None:
         """`max_grad_norm` for the first gradient. The Trainer sees to the second."""
         if self.args.max_grad_norm > 0 and self.model is not None:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm)
+            clip_grad_norm(self.model.parameters(), self.args.max_grad_norm)
+
+
+class ChainTrainer(SAMTrainer):
+    """A `Trainer` that optimizes with a chain, and serves SAM.
+
+    The rate, the schedule and the weight decay come from the `TrainingArguments`. Groups and parts
+    keep their rates' ratios to the chain's base rate, and a `fo.Group` keeps a decay that it sets.
+    Training ends on the evaluation weights, if the chain has any.
+
+    Args:
+        *args: The `Trainer`'s.
+        tx: The chain, with a plain rate. With `fo.adamw()`, this equals the stock `Trainer`.
+        compile: As in `fo.Optimizer`.
+        **kwargs: The `Trainer`'s, except for those that give it an optimizer.
+
+    Examples:
+        >>> from functorch_optim.integrations.transformers import ChainTrainer
+        >>> tx = fo.chain(fo.sam(rho=0.05), fo.adamw(), fo.average_weights())
+        >>> trainer = lambda model, args: ChainTrainer(model, args, tx=tx)
+    """
+
+    def __init__(
+        self, *args: Any, tx: GradientTransformation, compile: bool = False, **kwargs: Any
+    ) -> None:
+        require_transformation("ChainTrainer", tx)
+        self._tx, self._compile = tx, compile
+        super().__init__(*args, **kwargs)
+        if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
+            raise ValueError("ChainTrainer builds its optimizer from tx=. Drop the other one.")
+        self.add_callback(_EndOnEvalWeights())
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        model = self.model if model is None else model
+        if self.optimizer is None and model is not None:
+            decayed = set(self.get_decay_parameter_names(model))
+            named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+            groups: list[dict[str, Any]] = [
+                {"params": [p for name, p in named if name in decayed]},
+                {"params": [p for name, p in named if name not in decayed], "weight_decay": 0.0},
+            ]
+            groups = [group for group in groups if group["params"]]
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Every param group sets weight_decay=0")
+                optimizer = Optimizer(groups, self._tx, compile=self._compile, module=model)
+            _apply_arguments(optimizer, self.args, {p for name, p in named if name in decayed})
+            self.optimizer = optimizer
+        assert self.optimizer is not None
+        return self.optimizer
+
+
+def _apply_arguments(optimizer: Optimizer, args: TrainingArguments, decayed: set[Tensor]) -> None:
+    base, reader = optimizer.defaults, optimizer._adapter.current(optimizer)
+    if any(source.key == "lr" for source in reader.next_values({})):
+        raise ValueError(
+            "ChainTrainer takes the schedule from TrainingArguments(lr_scheduler_type=...). "
+            "Give the chain a plain rate."
+        )
+    if not base["lr"] or (args.weight_decay and "weight_decay" not in base):
+        raise ValueError(
+            "ChainTrainer scales the chain's rate and sets its decay. Give the chain a rate above "
+            "0, and for weight_decay the stage fo.add_decayed_weights()."
+        )
+    adams = ("adam_beta1", "adam_beta2", "adam_epsilon")
+    if unread := [
+        name for name in adams if getattr(args, name) != getattr(TrainingArguments, name)
+    ]:
+        warnings.warn(f"ChainTrainer does not read {unread[0]}. Set it in the chain.", stacklevel=2)
+    declared = [item for named in reader.draft.builder.declared for item in named.items()]
+    stated = {name for name, values in declared if "weight_decay" in values}
+    for group in optimizer.param_groups:
+        group["lr"] = args.learning_rate * (group["lr"] / base["lr"])
+        own = not stated.isdisjoint(group.get("name", "").split("/"))
+        if "weight_decay" in base and decayed.intersection(group["params"][:1]) and not own:
+            group["weight_decay"] = args.weight_decay
+
+
+class _EndOnEvalWeights(TrainerCallback):
+    """It acts before the Trainer loads the best model, which must not be overwritten."""
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_training_stop:
+            unwrapped(kwargs["optimizer"]).eval()

@@ -15,6 +15,7 @@ from ..support import (
     network,
     random_params,
     same,
+    same_values,
     snapshot,
     through_a_file,
     train,
@@ -209,6 +210,7 @@ def format_1():
 
 @pytest.mark.parametrize("form", ["pure", "adapter"])
 @pytest.mark.parametrize("name", RELEASED_CHAINS)
+@pytest.mark.filterwarnings("ignore:The checkpoint sets eps_root")  # Adan's old default
 def test_a_checkpoint_of_format_1_still_continues(format_1, name, form):
     saved, tx = format_1[name], RELEASED_CHAINS[name]
     run = Run(form, tx, saved["params"])
@@ -218,6 +220,6 @@ def test_a_checkpoint_of_format_1_still_continues(format_1, name, form):
         run.optimizer.load_state_dict(saved[form])
     run.t = 5
     if name == "adan":  # its formula has been corrected since
-        same(run.checkpoint()["state"], saved[form]["state"])
+        same_values(run.checkpoint()["state"], saved[form]["state"])
     else:
         close(run.step(times=5).params, saved["later"])

@@ -270,7 +270,8 @@ def test_groups_and_state_look_like_torchs():
     assert shown.items() <= optimizer.defaults.items()
     train(model, optimizer)
     for entry in optimizer.state.values():
-        assert set(entry) == {"step", "exp_avg", "exp_avg_sq", "count", "metrics/grad_norm"}
+        assert set(entry) == {"step", "exp_avg", "exp_avg_sq"}
+        assert entry["metrics/grad_norm"] is entry.get("metrics/grad_norm")
         assert entry["step"] == entry["count"] == 3
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 import re
+import weakref
 
 import pytest
 import torch
@@ -93,3 +94,30 @@ def test_a_dispatch_mode_sees_operations_with_their_tags():
         x.sin(), torch.randn_like(x), x.item()
     tags = torch.Tag.pointwise, torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output
     assert [tag in found for tag, found in zip(tags, seen, strict=True)] == [True] * 3
+
+
+def test_borrowed_memory_is_shared_but_not_kept_alive():
+    owner = torch.zeros(3, 4)
+    alias, memory = private.borrowed(owner[1:].T), weakref.ref(owner.untyped_storage())
+    alias[0] = 1
+    assert owner.nonzero().tolist() == [[1, 0], [2, 0]]
+    assert memory() is not None
+    owner.data = torch.zeros(1)
+    assert memory() is None
+
+
+def test_a_form_check_is_false_of_any_other_form():
+    square = torch.ones(2, 2)
+    check = private.form_check([square])
+    assert check(square.clone())
+    others = [square.T, square[:1], square.view(4), square.view(torch.int32), square.to("meta")]
+    assert not any(map(check, others))
+
+
+def test_is_traced():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    seen = []
+    for tracer in (lambda f: f, torch.func.vmap, make_fx):
+        tracer(lambda x: seen.append(private.is_traced()) or x.sum())(torch.ones(1))
+    assert seen == [False, True, True]

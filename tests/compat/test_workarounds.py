@@ -11,10 +11,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import functorch_optim as fo
 from functorch_optim._compat import guards
+from functorch_optim._compat.callers import called_by_zero
 from functorch_optim._compat.dummy_step import is_dummy_step
 from functorch_optim._compat.late_binding import EarlyBound
 from functorch_optim._compat.raw_copy import copy_bytes, memory_of
-from functorch_optim._compat.zero import called_by_zero
 
 from ..catalogue import NAMES, runnable
 from ..released.cases import CHAINS

@@ -360,3 +360,35 @@ def test_an_own_rate_never_passes_its_own_peak(schedule, place, rate):
         rates.append((-float(updates["a"]), -float(updates["b"])))
     assert max(own for own, _ in rates) == pytest.approx(rate)
     assert rates[-1] == pytest.approx((min(rate, 0.1), 0.1))
+
+
+def _deep():
+    pattern = "a"
+    for _ in range(5000):
+        pattern = {"exclude": pattern}
+    return {"optimizer": "sgd", "freeze": pattern}
+
+
+def _expanding():
+    levels = [f"- &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]" for i in range(9)]
+    return yaml.safe_load("\n".join(["optimizer: sgd", "freeze:", "- &a0 x", *levels]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: yaml.safe_load("{optimizer: sgd, freeze: &a [x, *a]}"), "contains itself"),
+        (lambda: yaml.safe_load("&a {optimizer: *a}"), "contains itself"),
+        (_deep, "more than 32 levels"),
+        (_expanding, "over 50,000 items"),
+    ],
+)
+def test_a_config_beyond_the_limits_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        from_config(make())
+
+
+def test_a_long_list_of_patterns_is_within_the_limits():
+    patterns = [{"glob": f"w{i}", "optional": True} for i in range(1500)]
+    tx, ones = from_config({"optimizer": "sgd", "freeze": patterns}), {"w7": torch.ones(())}
+    assert tx.update(ones, tx.init(ones))[0] == {"w7": 0}

@@ -311,3 +311,19 @@ def test_dlks_adan_has_its_authors_formula_and_dlks_defaults():
 
     expected = by_formula(adan, 1e-3, dict.fromkeys(PARAMS, 0.02))
     close(torch_trained(theirs, PARAMS, STEPS), expected)
+
+
+def test_a_scheduler_resumes_from_the_sequential_one_that_openocr_builds():
+    schedulers, theirs = torch.optim.lr_scheduler, torch.optim.AdamW(network().parameters(), 0.01)
+    phases = [
+        schedulers.LinearLR(theirs, 1e-7, total_iters=3),
+        schedulers.CosineAnnealingLR(theirs, 17),
+    ]
+    saved = schedulers.SequentialLR(theirs, phases, [3])
+    sections = {"name": "AdamW", "lr": 0.01}, {"name": "WarmupCosineLR", "warmup_steps": 3}
+    ours, scheduler = openocr.build_optimizer(*sections, 2, 10, network())
+    train(network(), theirs, 5, scheduler=saved)
+    scheduler.load_state_dict(saved.state_dict())
+    for pair in [(theirs, saved), (ours, scheduler)]:
+        train(network(), pair[0], 2, scheduler=pair[1])
+    assert ours.param_groups[0]["lr"] == pytest.approx(theirs.param_groups[0]["lr"])

@@ -2,9 +2,12 @@
 
 import datetime
 import functools
+import gc
+import itertools
 import pathlib
 import sys
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -13,9 +16,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import functorch_optim as fo
 from functorch_optim._engine import layout
@@ -47,8 +51,8 @@ def fsdp(net):
     return fully_shard(net, mesh=mesh)
 
 
-def train(net, optimizer, start, stop, shared=True):
-    updater = fo.Updater(net, optimizer)
+def train(net, optimizer, start, stop, shared=True, **options):
+    updater = fo.Updater(net, optimizer, **options)
     for t in range(start, stop):
         data = [part.chunk(2)[dist.get_rank()] if shared else part for part in batch(t)]
         for i, half in enumerate(zip(*[part.chunk(2) for part in data], strict=True)):
@@ -188,6 +192,67 @@ def _a_users_rule_runs_on_shards_only_if_it_is_elementwise(folder):
             train(net, fo.Optimizer(net, fo.chain(rule, fo.sgd(0.1))), 0, 1)
 
 
+def _offloaded_state_is_what_the_engine_steps(folder):
+    """A mesh that says "cpu:0" differs from its shards' device, as a GPU's does when offloaded."""
+    mesh, tx = init_device_mesh("cpu", (2,)), headline(SCHEDULE)
+    net = fully_shard(model(), mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    optimizer = fo.Optimizer(net, tx)
+
+    def offloaded(kind):
+        net[0].weight.device_mesh._device_type = kind
+
+    step = optimizer._adapter.prepare
+
+    def prepare(*args, **kwargs):
+        offloaded("cpu:0")
+        try:
+            return step(*args, **kwargs)
+        finally:
+            offloaded("cpu")
+
+    optimizer._adapter.prepare = prepare
+    train(net, optimizer, 0, 3, grad_scaler=torch.amp.GradScaler("cpu"))
+    fresh = fo.Optimizer(net, tx)
+    fresh.load_state_dict(optimizer.state_dict())
+    close(train(net, fresh, 3, 6), alone(tx, 6))
+
+
+def _parameters_may_be_swapped_for_shards(folder):
+    """As Accelerate prepares FSDP2."""
+    net, tx = model(), headline(SCHEDULE)
+    optimizer = fo.Optimizer(net, tx)
+    whole = [weakref.ref(param.untyped_storage()) for param in net.parameters()]
+    optimizer.param_groups[0]["params"][:] = [torch.empty(1) for _ in whole]
+    optimizer.param_groups[0]["params"] = list(fsdp(net).parameters())
+    gc.collect()
+    assert not any(memory() for memory in whole)
+    close(train(net, optimizer, 0, 3, grad_scaler=torch.amp.GradScaler("cpu")), alone(tx, 3))
+
+
+def _a_model_may_be_only_partly_tensor_parallel(folder):
+    def parallel():
+        torch.manual_seed(0)
+        layers = nn.Linear(4, 6), nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 3)
+        return nn.Sequential(*layers).double()
+
+    tx, plain = fo.chain(fo.sam(), fo.adamw(0.01)), parallel()
+    clipped = fo.chain(fo.clip_by_global_norm(0.1), tx)
+    expected = train(plain, fo.Optimizer(plain, clipped), 0, 3, shared=False)
+    for scaled, (chain, clip) in itertools.product(
+        [False, True], [(clipped, {}), (tx, {"clip_fn": "norm", "clip_value": 0.1})]
+    ):
+        plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+        net = parallelize_module(parallel(), init_device_mesh("cpu", (2,)), plan)
+        scaler = torch.amp.GradScaler("cpu") if scaled else None
+        close(
+            train(net, fo.Optimizer(net, chain), 0, 3, False, grad_scaler=scaler, **clip), expected
+        )
+    before, scale = train(net, fo.Optimizer(net, tx), 0, 0), scaler.get_scale()
+    net[0].bias.register_hook(lambda grad: grad * (torch.inf if dist.get_rank() else 1))
+    same(train(net, fo.Optimizer(net, fo.adamw()), 0, 1, False, grad_scaler=scaler), before)
+    assert scaler.get_scale() == scale / 2  # on both ranks, though only one has overflowed
+
+
 SCENARIOS = {
     **{
         f"headline-{wrap.__name__}-{'compiled' if compiled else 'eager'}": functools.partial(
@@ -215,6 +280,9 @@ SCENARIOS = {
             _what_would_be_rank_local_is_refused,
             _fsdp1_is_refused,
             _a_plain_function_sees_dtensors,
+            _offloaded_state_is_what_the_engine_steps,
+            _parameters_may_be_swapped_for_shards,
+            _a_model_may_be_only_partly_tensor_parallel,
             _a_users_rule_runs_on_shards_only_if_it_is_elementwise,
         )
     },

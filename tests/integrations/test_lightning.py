@@ -4,7 +4,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 import functorch_optim as fo
-from functorch_optim.integrations.lightning import SAMCallback
+from functorch_optim.integrations.lightning import EvalWeightsCallback, SAMCallback
 
 from ..support import (
     batch,
@@ -15,6 +15,7 @@ from ..support import (
     plain_sam_step,
     same,
     torch_headline,
+    train,
     weights,
 )
 
@@ -171,3 +172,40 @@ def test_a_resume_matches_an_unbroken_run(tmp_path):
     resumed, unbroken = run(2, tmp_path / "half.ckpt")[0], run(2)[0]
     same(resumed.state_dict(), unbroken.state_dict())
     assert unbroken.net[1].num_batches_tracked == 2 * BATCHES
+
+
+class Validated(Module):
+    def validation_step(self, data, batch_idx):
+        self.log("score", loss_of(self.net, data), batch_size=1)
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+@pytest.mark.parametrize(
+    "tx",
+    [fo.schedule_free_adamw(0.1), fo.chain(fo.sam(), fo.sgd(0.1), fo.average_weights(0.9))],
+    ids=["schedule-free", "averaged"],
+)
+def test_the_best_checkpoint_holds_the_scored_weights_and_resumes_exactly(tmp_path, tx):
+    data = torch.utils.data.DataLoader([batch(t) for t in range(3)], batch_size=None)
+
+    def fitted(resume=None):
+        keeper = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="score", mode="max")
+        callbacks = [keeper, EvalWeightsCallback(), SAMCallback()]
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=callbacks, **quiet)
+        module = Validated(lambda module: fo.Optimizer(module, tx))
+        trainer.fit(module, data, data, ckpt_path=resume)
+        return trainer, module, keeper
+
+    model = network()
+    optimizer = fo.Optimizer(model, tx)
+    for _ in range(3):
+        train(model, optimizer)
+    optimizer.eval()
+    trainer, module, keeper = fitted()
+    end = weights(module)
+    close(end, weights(model))
+    assert "epoch=2" not in keeper.best_model_path
+    (scores,) = trainer.validate(module, data, ckpt_path="best", verbose=False)
+    assert scores["score"] == pytest.approx(float(keeper.best_model_score))
+    same(weights(fitted(keeper.best_model_path)[1]), end)

@@ -1,9 +1,10 @@
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import functorch_optim as fo
-from functorch_optim.integrations.transformers import SAMTrainer
+from functorch_optim.integrations.transformers import ChainTrainer, SAMTrainer
 
 from ..support import (
     batch,
@@ -40,8 +41,9 @@ def fit(folder, model, tx=None, trainer=transformers.Trainer, data=ROWS, resume=
     }
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = transformers.TrainingArguments(folder, **{**defaults, **quiet, **options})
-    chosen = tx and (fo.Optimizer, {"tx": tx, "module": model})
-    trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=chosen).train(resume)
+    chosen = {"optimizer_cls_and_kwargs": tx and (fo.Optimizer, {"tx": tx, "module": model})}
+    chosen = {"tx": tx} if trainer is ChainTrainer else chosen
+    trainer(model, arguments, train_dataset=data, eval_dataset=ROWS[:4], **chosen).train(resume)
     return weights(model)
 
 
@@ -125,3 +127,65 @@ def test_a_language_model_with_dropout_resumes_like_an_unbroken_run(tmp_path, tx
 
     unbroken = run()
     same(run(str(tmp_path / "checkpoint-3")), unbroken)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.3])
+def test_the_chain_trainer_with_adamw_is_the_stock_trainer(tmp_path, decay):
+    shared = {"learning_rate": 0.05, "weight_decay": decay, "warmup_steps": 2}
+    ours = fit(tmp_path, Regressor(), fo.adamw(), ChainTrainer, **shared)
+    close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", **shared))
+
+
+def test_the_chain_trainer_serves_sam_and_keeps_what_a_group_sets(tmp_path):
+    def tx(lr):
+        head = fo.Group(fo.glob("net.2.*"), lr=fo.times(3))
+        own = fo.Group(fo.glob("net.0.weight"), weight_decay=0.7)
+        return fo.with_groups(fo.chain(fo.sam(), fo.adamw(lr)), {"head": head, "own": own})
+
+    shared = {"lr_scheduler_type": "constant", "max_grad_norm": 0.0, "learning_rate": 0.02}
+    ours, model = fit(tmp_path, Regressor(), tx(1.0), ChainTrainer, **shared), network()
+    settings = [(0.02, 0.7), (0.02, 0.0), (0.06, 0.1), (0.06, 0.0)]
+    pairs = zip(model.parameters(), settings, strict=True)
+    optimizer = torch.optim.AdamW(
+        [{"params": p, "lr": a, "weight_decay": b} for p, (a, b) in pairs]
+    )
+    for data in zip(X.split(4), Y.split(4), strict=True):
+        plain_sam_step(optimizer, lambda data=data: loss_of(model, data).backward())
+    close(ours, weights(model))
+
+
+def test_the_chain_trainer_ends_on_the_evaluation_weights_and_resumes(tmp_path):
+    averaged = fo.chain(fo.sgd(), fo.average_weights(0.5))
+    shared = {"lr_scheduler_type": "constant", "max_grad_norm": 0.0, "learning_rate": 0.1}
+    shared |= {"weight_decay": 0.0, "save_strategy": "steps", "save_steps": 4}
+    shared |= {"eval_strategy": "steps", "eval_steps": 4}
+    model = network()
+    optimizer = fo.Optimizer(model, fo.chain(fo.sgd(0.1), fo.average_weights(0.5)))
+    for data in zip(X.split(4), Y.split(4), strict=True):
+        optimizer.zero_grad()
+        loss_of(model, data).backward()
+        optimizer.step()
+    optimizer.eval()
+    for resume in (None, str(tmp_path / "checkpoint-4")):
+        ours = fit(tmp_path, Regressor(), averaged, ChainTrainer, resume=resume, **shared)
+        close(ours, weights(model))
+    unevaluated = shared | {"eval_strategy": "no"}
+    close(fit(tmp_path, Regressor(), averaged, ChainTrainer, **unevaluated), weights(model))
+
+
+def test_the_chain_trainer_leaves_the_best_model_in_place(tmp_path):
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 2, "eval_steps": 2}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "learning_rate": 0.01}
+    tx = fo.chain(fo.sgd(), fo.average_weights(0.5))
+    best = fit(tmp_path, Regressor(), tx, ChainTrainer, **options)
+    saved = safetensors.torch.load_file(tmp_path / "checkpoint-2" / "model.safetensors")
+    same(best, [saved[name] for name, _ in Regressor().named_parameters()])
+
+
+def test_the_chain_trainer_names_what_it_cannot_honour(tmp_path):
+    with pytest.raises(ValueError, match="Give the chain a plain rate"):
+        fit(tmp_path, Regressor(), fo.adamw(fo.constant_schedule(0.1)), ChainTrainer)
+    with pytest.raises(ValueError, match="add_decayed_weights"):
+        fit(tmp_path, Regressor(), fo.yogi(0.1), ChainTrainer)
+    with pytest.warns(UserWarning, match="does not read adam_beta2"):
+        fit(tmp_path, Regressor(), fo.adamw(), ChainTrainer, adam_beta2=0.95)

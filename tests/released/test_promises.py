@@ -11,7 +11,7 @@ import pytest
 
 import functorch_optim as fo
 
-from ..support import Run, cloned, close, same
+from ..support import Run, cloned, close, same_values
 from .cases import CHAINS, NAMEDTUPLE_CHAIN, Layer, namedtuple_steps
 from .record import DATA, STEPS, parameters
 
@@ -81,14 +81,16 @@ def test_a_run_gives_the_released_weights(release, name):
 
 @each_run
 @pytest.mark.parametrize("form", ["pure", "adapter"])
+@pytest.mark.filterwarnings("ignore:The checkpoint sets eps_root")  # Adan's old default
 def test_a_checkpoint_opens_whole_and_continues(release, name, form):
     saved = record(release)["chains"][name]
     run = Run(form, CHAINS[name], saved["middle"]).load(saved[form], STEPS)
-    same(run.checkpoint()["state"], saved[form]["state"])
+    same_values(run.checkpoint()["state"], saved[form]["state"])
     _check_end(release, name, run.step(times=STEPS).params)
 
 
 @each_run
+@pytest.mark.slow
 def test_a_pickled_chain_step_and_optimizer_continue(release, name):
     saved = record(release)["chains"][name]
     tx = pickle.loads(saved["pickled chain"])
@@ -97,7 +99,7 @@ def test_a_pickled_chain_step_and_optimizer_continue(release, name):
     adapter = Run("adapter", tx, saved["middle"])
     adapter.named, adapter.optimizer = pickle.loads(saved["pickled optimizer"])
     adapter.params, adapter.t = fo.detach(adapter.named), STEPS
-    same(adapter.checkpoint()["state"], saved["adapter"]["state"])
+    same_values(adapter.checkpoint()["state"], saved["adapter"]["state"])
     for run in (step, adapter):
         _check_end(release, name, run.step(times=STEPS).params)
 

@@ -85,6 +85,7 @@ def _check(ours, theirs, params=PARAMS, gradient=wavy):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow
 @given(data=st.data())
 def test_it_matches_optax(name, data):
     options = data.draw(st.fixed_dictionaries(OPTIONS[name]))

@@ -68,7 +68,7 @@ def test_it_keeps_the_contract(name):
     check_transformation(runnable(name))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", covering())
 @pytest.mark.slow
 @settings(max_examples=settings().max_examples // 3)
 @given(params=strategies.trees())
@@ -76,7 +76,8 @@ def test_it_keeps_the_contract_on_any_tree(name, params):
     check_transformation(runnable(name), params)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", covering())
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 3)
 @given(problem=problems())
 def test_updates_are_wide_and_state_keeps_its_form_in_any_dtype(name, problem):

@@ -89,3 +89,17 @@ def test_the_average_follows_a_weight_without_a_gradient_as_torchs_does(form):
     if "adapter" in form:
         run.optimizer.eval()
     close(run.params if "adapter" in form else fo.eval_params(tx, run.state, now), averages)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.usefixtures("separate_kernels")
+def test_track_norms_reports_each_leaf_and_changes_nothing(form):
+    params, adam = random_params(), fo.adam(0.1)
+    tx = fo.chain(fo.track_norms("grad"), adam, fo.named("own", fo.track_norms("update")))
+    before, after = (trained("pure", adam, params, steps) for steps in (2, 3))
+    run = Run(form, tx, params).step(times=3)
+    close(run.params, after)
+    norms = {f"grad/{name}": g.norm() for name, g in wavy(before, 2).items()}
+    norms |= {f"own_update/{name}": (after[name] - w).norm() for name, w in before.items()}
+    for each in (run, run.resumed()):
+        close({key: x for key, x in each.metrics().items() if key != "lr"}, norms)

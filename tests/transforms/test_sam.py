@@ -117,3 +117,31 @@ def test_a_gradient_may_be_the_parameter_itself(form):
         form, fo.chain(fo.sam(1.0), fo.sgd(0.1)), {"w": torch.tensor([3.0, 4.0])}, 1, lambda w, t: w
     )
     close(moved["w"], torch.tensor([2.64, 3.52]), 1e-6)
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+@pytest.mark.parametrize("ascent", [fo.sam, fo.asam, fo.gsam])
+def test_late_sam_makes_no_second_pass_before_its_start(form, ascent):
+    calls = []
+    run = Run(form, fo.chain(ascent(0.3, start=2), fo.sgd(0.1)), PARAMS)
+    run.step(lambda params, t: calls.append(t) or wavy(params, t), times=4)
+    late = Run("pure", fo.chain(ascent(0.3), fo.sgd(0.1)), trained("pure", fo.sgd(0.1), PARAMS, 2))
+    late.t = 2
+    close(run.params, late.step(times=2).params)
+    assert calls == [0, 1, 2, 2, 3, 3]
+
+
+def test_before_its_start_sam_needs_no_closure_and_under_vmap_it_selects():
+    tx = fo.chain(fo.sam(1.0, start=1, every=2), fo.sgd(1.0))
+    w = torch.nn.Parameter(torch.ones(1))
+    optimizer, w.grad = fo.Optimizer([w], tx), torch.ones(1)
+    optimizer.step()
+    with pytest.raises(ValueError, match="second gradient"):
+        optimizer.step()
+
+    def update(count):
+        return tx.update(
+            w.grad, {"count": count, "metrics/lr": count * 0.0}, w.grad, grad_fn=lambda w: w
+        )[0]
+
+    close(torch.func.vmap(update)(torch.arange(4))[:, 0], -torch.tensor([1.0, 2, 1, 2]), 1e-6)

@@ -242,3 +242,57 @@ def test_bad_arguments_are_refused(arguments, message):
     model = network()
     with pytest.raises(ValueError, match=message):
         fo.Updater(model, torch.optim.SGD(model.parameters()), **arguments)
+
+
+def _bare_decorator(function):
+    return lambda: function()
+
+
+class _Timed:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self):
+        return self.function()
+
+
+@pytest.mark.parametrize(
+    "decorate",
+    [
+        torch.autocast("cpu", enabled=False),
+        torch.enable_grad(),
+        torch.compiler.disable,
+        _bare_decorator,
+        _Timed,
+        lambda function: functools.partial(torch.enable_grad()(lambda f: f()), function),
+    ],
+    ids=["autocast", "enable_grad", "disable", "bare", "object", "argument"],
+)
+def test_a_decorated_loss_is_replayed_on_its_own_batch(decorate):
+    ours, theirs = network(), network()
+    updater = _sam_updater("chain", ours)
+    for t in range(3):
+        updater.apply(decorate(lambda: loss_of(ours, batch(t))), accumulate=t < 2)  # noqa: B023
+    plain_sam_step(
+        torch_headline(theirs.named_parameters()),
+        lambda: sum(loss_of(theirs, batch(t)) for t in range(3)).backward(),
+        max_norm=0.5,
+    )
+    close(weights(ours), weights(theirs))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_it_takes_what_accelerate_has_prepared(scaled):
+    from accelerate import Accelerator
+
+    accelerator, plain = Accelerator(cpu=True, gradient_accumulation_steps=2), network()
+    accelerator.scaler = torch.amp.GradScaler("cpu") if scaled else None
+    model = network()
+    model, optimizer = accelerator.prepare(model, fo.Optimizer(model, headline()))
+    ours, expected = fo.Updater(model, optimizer), _sam_updater("chain", plain)
+    for t in range(4):
+        with accelerator.accumulate(model):
+            ours.apply(functools.partial(loss_of, model, batch(t)))
+        expected.apply(functools.partial(loss_of, plain, batch(t)), accumulate=t % 2 == 0)
+    close(weights(model), weights(plain))
+    assert ours.grad_scaler is accelerator.scaler

@@ -1,0 +1,150 @@
+"""Handing `optimizer.state` to the engine, whatever has been done to it since the last step."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.engine import Engine
+from .._engine.storage import Address
+from .._plan.plan import Plan
+from .._rule.numerics import initial_scalar
+from .._step.checkpoint import check_shape
+from .._step.matching import orphaned_tree_keys
+from .draft import params_of
+from .plain_state import PlainStates
+from .torch_keys import TORCH_SCALARS
+from .unlisted import Entries, LeafForm, Unlisted, leaf_forms, listed
+
+
+class Binding:
+    """Making one creates the missing state, and moves all of it to where the engine steps it.
+
+    It then tells whether the optimizer's tensors are still those. It holds none of them.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, plan: Plan, engine: Engine, unlisted: Unlisted
+    ) -> None:
+        groups, state, addresses = optimizer.param_groups, optimizer.state, engine.storage.addresses
+        params, records = params_of(groups), unlisted.records(groups, state)
+        self.plain: PlainStates | None
+        self.plain, plain_firsts = PlainStates.first(plan) if plan.plain else (None, {})
+        tree_keys = {*plan.tree_scalars, *(self.plain.shared_keys if self.plain else ())}
+        held = [
+            {key: tensor for key, (tensor, _) in record.items()} | listed(state.get(param))
+            for param, record in zip(params, records, strict=True)
+        ]
+        given = {key: own[key] for own in reversed(held) for key in tree_keys & own.keys()}
+        tree = unlisted.tree_for(state) | given
+        for key in orphaned_tree_keys(plan, held):
+            tree.pop(key, None)
+        forms = leaf_forms(plan)
+        anchors = [form.unlisted for form in forms]
+        found = _found(plan, forms, held, tree, plain_firsts)
+        homes = engine.bind(params, [found[address] for address in addresses])
+        taken, stepped = set(map(id, params)), bool(state or tree)
+        for address, home in zip(addresses, homes, strict=True):
+            found[address] = _in_the_same_object(found[address], home, taken) if stepped else home
+
+        own = set(params)
+        for param in [param for param in state if param not in own]:
+            del state[param]  # swapped out since; torch could not even save its state
+        self.holders = [
+            i for i, param in enumerate(params)
+            if param.requires_grad or not plan.frozen[i] or state.get(param)
+        ]  # fmt: skip
+        for i in [i for i in self.holders if not state.get(params[i])]:
+            state[params[i]] = unlisted.new_entry({}, records[i])
+        entries: list[Any] = list(map(state.get, params))
+        unlisted.tree.update(tree)
+        for (leaf, key), tensor in found.items():
+            if leaf is None:
+                unlisted.tree[key] = tensor
+            elif key in anchors[leaf]:
+                records[leaf][key] = tensor, anchors[leaf][key]
+            else:
+                entries[leaf][key] = tensor
+        unlisted.store(groups, state, records)
+        for i in self.holders:
+            for key in (tree_keys | anchors[i].keys()) & entries[i].keys():
+                del entries[i][key]
+
+        watched = {
+            id(found[i, key]) for i, key in addresses if i is not None and key not in anchors[i]
+        }
+        values = _values(state)
+        self._keys = list(map(id, state))
+        self._watched = [id(value) in watched for value in values]
+        engine.watch(params, list(itertools.compress(values, self._watched)))
+
+    def holds(self, engine: Engine, params: Sequence[Tensor], state: Entries) -> bool:
+        """It goes by the order of the dicts, because a lookup by parameter is slow."""
+        try:
+            values = _values(state)
+            if len(values) != len(self._watched) or list(map(id, state)) != self._keys:
+                return False
+            return engine.holds(params, list(itertools.compress(values, self._watched)))
+        except TypeError:  # something there is no tensor
+            return False
+
+
+def _values(state: Entries) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(dict.values, state.values())))
+
+
+def _found(
+    plan: Plan,
+    forms: Sequence[LeafForm],
+    held: Sequence[dict[str, Any]],
+    tree: dict[str, Any],
+    plain_firsts: dict[Address, Tensor],
+) -> dict[Address, Tensor]:
+    """The state at each address: what the optimizer has, or else the first value."""
+    found: dict[Address, Tensor] = {}
+
+    def take(leaf: int | None, key: str, shape: torch.Size, first: Any) -> None:
+        value = (tree if leaf is None else held[leaf]).get(key)
+        tensor = found[leaf, key] = first if value is None else torch.as_tensor(value)
+        if tensor.shape != shape:
+            owner = "the tree" if leaf is None else repr(plan.leaves.names[leaf])
+            check_shape(f"The state {key!r} of {owner}", tensor, shape)
+
+    # In the pure order, and only where needed: `init_leaf` may draw random numbers.
+    for leaf in [i for i in plan.leaves.pure_order() if not plan.frozen[i]]:
+        specs, firsts = forms[leaf].specs, {}
+        if not specs.keys() <= held[leaf].keys():
+            firsts = plan.first_leaf_state(leaf, plan.leaves.tensors[leaf].detach())
+            _add_counts(plan, leaf, held[leaf])
+        for key, spec in specs.items():
+            take(leaf, key, spec.shape, firsts.get(key))
+    for key, value in plan.tree_scalars.items():
+        take(None, key, torch.Size(), initial_scalar(value, plan.device))
+    for address, first in plain_firsts.items():
+        take(*address, first.shape, first)
+        found[address] = found[address].to(first.device)
+    return found
+
+
+def _add_counts(plan: Plan, leaf: int, held: dict[str, Any]) -> None:
+    """A buffer that was put there without its count, as torch's SGD has it, has been stepped."""
+    for stage in plan.route(leaf) if held else ():
+        if any(stage.prefix + key in held for key in plan.state_specs(stage, leaf)):
+            counts = [name for name, first in stage.rule.leaf_scalars.items() if type(first) is int]
+            for key in {stage.prefix + name for name in counts} - TORCH_SCALARS:
+                held.setdefault(key, 1)
+
+
+def _in_the_same_object(old: Tensor, home: Tensor, taken: set[int]) -> Tensor:
+    """As in torch, whoever holds a state tensor or a `state_dict()` goes on seeing the state."""
+    alike = type(old) is type(home) is Tensor and (old.dtype, old.device) == (
+        home.dtype,
+        home.device,
+    )
+    if not alike or id(old) in taken or old.requires_grad or old.is_inference() or old.is_neg():
+        return home
+    taken.add(id(old))
+    old.data = home
+    return old

@@ -1,0 +1,69 @@
+"""Noticing that a caller has replaced or dropped a tensor, without keeping its memory alive."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._compat.torch_private import form_check
+from .sharding import local
+
+
+def param_form(params: Sequence[Tensor]) -> list[Any]:
+    """All that a layout depends on."""
+    return [(p.shape, p.dtype, p.device, p.stride(), type(p), p.is_neg()) for p in params]
+
+
+class Watch:
+    """The caller's tensors as they were when the engine borrowed their memory.
+
+    It watches storages and not tensors, for two reasons: `model.half()` frees the memory of a
+    tensor that lives on, and `torch.utils.swap_tensors` refuses a tensor with a weak reference.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        state: Sequence[Tensor],
+        memory: Sequence[weakref.ref[Any]],
+        sharded: bool,
+        when_freed: Callable[[], None],
+    ) -> None:
+        self._sharded = sharded
+        method = weakref.WeakMethod(when_freed)  # or the engine would wait for the collector
+
+        def freed(_: object) -> None:
+            if (call := method()) is not None:
+                call()
+
+        self._memory = [weakref.ref(storage(), freed) for storage in memory]
+        shards = self._local(params)
+        self._form, self._surely_same_form = param_form(shards), form_check(shards)
+        self._pointers = list(map(Tensor.data_ptr, [*shards, *self._local(state)]))
+        # A transposed view has the same pointer.
+        self._has_axes = [tensor.ndim > 1 for tensor in state]
+        self._identities = list(map(id, itertools.compress(state, self._has_axes)))
+
+    def _local(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(local, tensors)) if self._sharded else tensors
+
+    def unchanged(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
+        shards = self._local(params)
+        return (
+            self._identities == list(map(id, itertools.compress(state, self._has_axes)))
+            and self._pointers == list(map(Tensor.data_ptr, [*shards, *self._local(state)]))
+            and (self._surely_same_form(*shards) or self._form == param_form(shards))
+        )
+
+    def pinned(self) -> list[Any]:
+        """The storages, the parameters' first. None is freed while the caller holds this list."""
+        return [storage() for storage in self._memory]
+
+    def moved(self, params: Sequence[Tensor]) -> list[int]:
+        """The places of the parameters that now lie in other memory."""
+        now = list(map(Tensor.data_ptr, self._local(params)))
+        if now == self._pointers[: len(now)]:
+            return []
+        return [i for i, pointer in enumerate(now) if pointer != self._pointers[i]]

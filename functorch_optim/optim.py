@@ -1,0 +1,157 @@
+"""torch.optim's classes, with its calls: `from functorch_optim import optim` is the only change.
+
+Each takes the arguments of its namesake, and also `compile` and `module`, as `fo.Optimizer` does.
+`foreach`, `fused` and `capturable` choose among torch's kernels, and have no effect here. Any other
+name, such as `lr_scheduler` or `LBFGS`, is torch's own.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from ._adapter import optimizer as _adapter
+from ._adapter.classes import with_own_arguments as _with_own_arguments
+from ._adapter.saving import without_unused_entries as _without_unused_entries
+from ._adapter.torch_keys import DECOUPLED as _DECOUPLED
+from ._adapter.torch_keys import refuse_differentiable as _refuse_differentiable
+from ._transforms import (
+    adadelta,
+    adafactor,
+    adagrad,
+    adam,
+    adamax,
+    asgd,
+    momentum,
+    muon,
+    nadam,
+    radam,
+    rmsprop,
+    rprop,
+)
+
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+]
+
+_WITHOUT_EFFECT = ("foreach", "fused", "capturable", "differentiable")
+
+
+class _LikeTorch(_adapter.Optimizer):
+    """Binds its arguments to the signature of torch's class, and builds the equal chain."""
+
+    _signature: ClassVar[inspect.Signature]
+    _build: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, chain: Callable[..., Any] | None = None) -> None:
+        super().__init_subclass__()
+        if chain is not None:
+            cls._signature = inspect.signature(getattr(torch.optim, cls.__name__))
+            cls._build = staticmethod(chain)
+
+            def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+                _LikeTorch.__init__(self, *args, **kwargs)
+
+            __init__.__signature__ = _with_own_arguments(cls._signature)  # type: ignore[attr-defined]
+            cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def __init__(
+        self,
+        params: _adapter.Params,
+        *args: Any,
+        compile: bool = False,
+        module: nn.Module | None = None,
+        **kwargs: Any,
+    ) -> None:
+        call = self._signature.bind(params, *args, **kwargs)
+        call.apply_defaults()
+        options = {key: value for key, value in call.arguments.items() if key != "params"}
+        _refuse_differentiable(type(self).__name__, options)
+        tx = type(self)._build(**{k: v for k, v in options.items() if k not in _WITHOUT_EFFECT})
+        super().__init__(params, tx, compile=compile, module=module)
+        shown = {key: options[key] for key in (*_WITHOUT_EFFECT, _DECOUPLED) if key in options}
+        shown |= {_DECOUPLED: True} if isinstance(self, AdamW) else {}
+        for values in (self.defaults, *self.param_groups):
+            values.update({**shown, **values})
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, a parameter that has had no gradient yet has no entry."""
+        return _without_unused_entries(self, self._adapter, super().state_dict())
+
+
+class SGD(_LikeTorch, chain=momentum.sgd):
+    """`torch.optim.SGD`, on the chain `fo.sgd`."""
+
+
+class Adam(_LikeTorch, chain=adam.adam):
+    """`torch.optim.Adam`, on the chain `fo.adam`."""
+
+
+class AdamW(_LikeTorch, chain=adam.adamw):
+    """`torch.optim.AdamW`, on the chain `fo.adamw`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """As in torch, its decay stays decoupled when it loads a checkpoint of Adam's."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group[_DECOUPLED] = True
+
+
+class Adamax(_LikeTorch, chain=adamax.adamax):
+    """`torch.optim.Adamax`, on the chain `fo.adamax`."""
+
+
+class NAdam(_LikeTorch, chain=nadam.nadam):
+    """`torch.optim.NAdam`, on the chain `fo.nadam`."""
+
+
+class RAdam(_LikeTorch, chain=radam.radam):
+    """`torch.optim.RAdam`, on the chain `fo.radam`."""
+
+
+class RMSprop(_LikeTorch, chain=rmsprop.rmsprop):
+    """`torch.optim.RMSprop`, on the chain `fo.rmsprop`."""
+
+
+class Adagrad(_LikeTorch, chain=adagrad.adagrad):
+    """`torch.optim.Adagrad`, on the chain `fo.adagrad`."""
+
+
+class Adadelta(_LikeTorch, chain=adadelta.adadelta):
+    """`torch.optim.Adadelta`, on the chain `fo.adadelta`."""
+
+
+class Rprop(_LikeTorch, chain=rprop.rprop):
+    """`torch.optim.Rprop`, on the chain `fo.rprop`."""
+
+
+class ASGD(_LikeTorch, chain=asgd.asgd):
+    """`torch.optim.ASGD`, on the chain `fo.asgd`."""
+
+
+class Adafactor(_LikeTorch, chain=adafactor.adafactor):
+    """`torch.optim.Adafactor`, on the chain `fo.adafactor`."""
+
+
+class Muon(_LikeTorch, chain=muon.muon):
+    """`torch.optim.Muon`, on the chain `fo.muon`."""
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.optim, name)

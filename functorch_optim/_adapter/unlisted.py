@@ -46,7 +46,7 @@ class Entry(dict[str, Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Entry":
         twin = Entry(copy.deepcopy(listed(self), memo))
-        twin.record, twin.tree = (copy.deepcopy(own, memo) for own in (self.record, self.tree))
+        twin.record, twin.tree = copy.deepcopy((self.record, self.tree), memo)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,20 +17,19 @@ from ._adapter.classes import with_own_arguments as _with_own_arguments
 from ._adapter.saving import without_unused_entries as _without_unused_entries
 from ._adapter.torch_keys import DECOUPLED as _DECOUPLED
 from ._adapter.torch_keys import refuse_differentiable as _refuse_differentiable
-from ._transforms import (
-    adadelta,
-    adafactor,
-    adagrad,
-    adam,
-    adamax,
-    asgd,
-    momentum,
-    muon,
-    nadam,
-    radam,
-    rmsprop,
-    rprop,
-)
+from ._transforms.adadelta import adadelta as _adadelta
+from ._transforms.adafactor import adafactor as _adafactor
+from ._transforms.adagrad import adagrad as _adagrad
+from ._transforms.adam import adam as _adam
+from ._transforms.adam import adamw as _adamw
+from ._transforms.adamax import adamax as _adamax
+from ._transforms.asgd import asgd as _asgd
+from ._transforms.momentum import sgd as _sgd
+from ._transforms.muon import muon as _muon
+from ._transforms.nadam import nadam as _nadam
+from ._transforms.radam import radam as _radam
+from ._transforms.rmsprop import rmsprop as _rmsprop
+from ._transforms.rprop import rprop as _rprop
 
 __all__ = [
     "ASGD",
@@ -93,15 +92,15 @@ class _LikeTorch(_adapter.Optimizer):
         return _without_unused_entries(self, self._adapter, super().state_dict())
 
 
-class SGD(_LikeTorch, chain=momentum.sgd):
+class SGD(_LikeTorch, chain=_sgd):
     """`torch.optim.SGD`, on the chain `fo.sgd`."""
 
 
-class Adam(_LikeTorch, chain=adam.adam):
+class Adam(_LikeTorch, chain=_adam):
     """`torch.optim.Adam`, on the chain `fo.adam`."""
 
 
-class AdamW(_LikeTorch, chain=adam.adamw):
+class AdamW(_LikeTorch, chain=_adamw):
     """`torch.optim.AdamW`, on the chain `fo.adamw`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,43 +110,43 @@ class AdamW(_LikeTorch, chain=adam.adamw):
             group[_DECOUPLED] = True
 
 
-class Adamax(_LikeTorch, chain=adamax.adamax):
+class Adamax(_LikeTorch, chain=_adamax):
     """`torch.optim.Adamax`, on the chain `fo.adamax`."""
 
 
-class NAdam(_LikeTorch, chain=nadam.nadam):
+class NAdam(_LikeTorch, chain=_nadam):
     """`torch.optim.NAdam`, on the chain `fo.nadam`."""
 
 
-class RAdam(_LikeTorch, chain=radam.radam):
+class RAdam(_LikeTorch, chain=_radam):
     """`torch.optim.RAdam`, on the chain `fo.radam`."""
 
 
-class RMSprop(_LikeTorch, chain=rmsprop.rmsprop):
+class RMSprop(_LikeTorch, chain=_rmsprop):
     """`torch.optim.RMSprop`, on the chain `fo.rmsprop`."""
 
 
-class Adagrad(_LikeTorch, chain=adagrad.adagrad):
+class Adagrad(_LikeTorch, chain=_adagrad):
     """`torch.optim.Adagrad`, on the chain `fo.adagrad`."""
 
 
-class Adadelta(_LikeTorch, chain=adadelta.adadelta):
+class Adadelta(_LikeTorch, chain=_adadelta):
     """`torch.optim.Adadelta`, on the chain `fo.adadelta`."""
 
 
-class Rprop(_LikeTorch, chain=rprop.rprop):
+class Rprop(_LikeTorch, chain=_rprop):
     """`torch.optim.Rprop`, on the chain `fo.rprop`."""
 
 
-class ASGD(_LikeTorch, chain=asgd.asgd):
+class ASGD(_LikeTorch, chain=_asgd):
     """`torch.optim.ASGD`, on the chain `fo.asgd`."""
 
 
-class Adafactor(_LikeTorch, chain=adafactor.adafactor):
+class Adafactor(_LikeTorch, chain=_adafactor):
     """`torch.optim.Adafactor`, on the chain `fo.adafactor`."""
 
 
-class Muon(_LikeTorch, chain=muon.muon):
+class Muon(_LikeTorch, chain=_muon):
     """`torch.optim.Muon`, on the chain `fo.muon`."""
 
 

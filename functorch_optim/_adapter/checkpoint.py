@@ -115,7 +115,7 @@ def _check_values(
     draft: Draft, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
 ) -> None:
     """Between two spellings of a chain, only a stage that is disabled may come or go."""
-    for g, leaf in {g: leaf for leaf, g in enumerate(draft.group_of)}.items():
+    for g, leaf in draft.one_leaf_a_group().items():
         for key, stage in draft.owners(leaf).items():
             if key not in values[g] and not stage.disabled:
                 raise damaged(f"a param group lacks {key!r}")

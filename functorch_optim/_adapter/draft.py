@@ -123,6 +123,9 @@ class Draft:
                 owners.setdefault(key, stage)
         return owners
 
+    def one_leaf_a_group(self) -> dict[int, int]:
+        return {g: leaf for leaf, g in enumerate(self.group_of)}
+
     def owners(self, leaf: int) -> dict[str, Stage]:
         """For each key that the leaf's group shows, the stage whose value it is."""
         return self._owners[leaf]

@@ -67,6 +67,11 @@ def _values(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Value]
     return {split_name(n)[1]: v.distinct[0] if leaf is None else v.of(leaf) for n, v in own.items()}
 
 
+def is_masked(stage: Stage, key: str, leaf: int) -> bool:
+    values = _values(stage, key, leaf).values()
+    return leaf not in stage.members or all(value.leaf_scale == 0 for value in values)
+
+
 def is_scheduled(stage: Stage, key: str, leaf: int) -> bool:
     return any(value.scheduled for value in _values(stage, key, leaf).values())
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._trees.messages import difference, listing
 from .._trees.names import unwrapped
 from .draft import UNNAMED, Draft, ParamGroup
-from .groups import is_scheduled
+from .groups import is_masked, is_scheduled
 from .torch_keys import TORCH_GROUP_KEYS
 
 LOOSELY = "To keep what matches, pass strict=False."
@@ -118,8 +118,8 @@ def _agreed(
     if all(same_value(first, value) for value in held.values()):
         return [first]
     read = [(s, i) for s in held for i in sources[s] if key in draft.owners(i)]
-    acting = [held[s] for s, i in read if not _is_masked(draft, key, i)]
-    masked = [held[s] for s, i in read if _is_masked(draft, key, i)]
+    acting = [held[s] for s, i in read if not is_masked(draft.owners(i)[key], key, i)]
+    masked = [held[s] for s, i in read if is_masked(draft.owners(i)[key], key, i)]
     if all(same_value(value, 0) for value in masked) and all(
         same_value(acting[0], v) for v in acting
     ):
@@ -131,20 +131,12 @@ def _agreed(
     )
 
 
-def _is_masked(draft: Draft, key: str, leaf: int) -> bool:
-    stage = draft.owners(leaf)[key]
-    values = [
-        stage.values[name].of(leaf) for name in stage.listed() if stage.group_key(name) == key
-    ]
-    return leaf not in stage.members or all(value.leaf_scale == 0 for value in values)
-
-
 def warn_of_overrides(
     draft: Draft, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
 ) -> None:
     """In torch, a clip's bound is an argument in the script, and a checkpoint cannot change it."""
     changes: dict[str, None] = {}
-    for g, leaf in {g: leaf for leaf, g in enumerate(draft.group_of)}.items():
+    for g, leaf in draft.one_leaf_a_group().items():
         for key, stage in draft.owners(leaf).items():
             of_torch = key in TORCH_GROUP_KEYS and stage.rule.role != "ascent"
             ours, saved = groups[g].get(key), values[g].get(key, groups[g].get(key))

@@ -46,8 +46,9 @@ class SavedState:
     ) -> None:
         """`others` are the entries of dropped parameters. `exact` demands all tree scalars."""
         self._plan, self._strict = plan, strict
-        self._clocks = {stage.clock for stage in plan.stages}
+        self._clocks = plan.clocks()
         everything = [*saved, *others.values()]
+        has_state = any(everything)
         plain, self._firsts = PlainStates.first(plan) if plan.plain and any(saved) else (None, {})
         tree_keys = {*plan.tree_scalars, *(plain.shared_keys if plain else ())}
         scalars = {
@@ -56,13 +57,13 @@ class SavedState:
         tree = {key: e[key] for e in reversed(everything) for key in tree_keys & e.keys()}
         own = [{k: v for k, v in entry.items() if k not in tree_keys} for entry in saved]
         kept = [self._kept(leaf, entry) for leaf, entry in enumerate(own)]
-        if not strict and any(everything):
+        if not strict and has_state:
             steps = [int(entry["step"]) for entry in everything if "step" in entry]
             orphaned = set(orphaned_tree_keys(plan, kept))
             tree = {k: v for k, v in tree.items() if k not in orphaned}
             tree = {k: v for k, v in tree.items() if self._fits_plain(None, k, v)}
             tree |= continued_clocks(plan, scalars, steps)
-        lacking = [key for key in plan.tree_scalars if key not in tree] if any(everything) else []
+        lacking = [key for key in plan.tree_scalars if key not in tree] if has_state else []
         if strict and exact and lacking:
             raise damaged(f"no entry has {listing(lacking)}")
 
@@ -75,9 +76,7 @@ class SavedState:
             copies = {key: self._copied(leaf, key, value, specs) for key, value in entry.items()}
             self.records.append({k: (copies.pop(k), anchors[k]) for k in anchors if k in copies})
             self.entries.append(copies if saved[leaf] else None)
-            self.missing += [
-                f"{key}/{name}" for key in specs if key not in entry and any(everything)
-            ]
+            self.missing += [f"{key}/{name}" for key in specs if key not in entry and has_state]
             self.unexpected += [f"{key}/{name}" for key in own[leaf] if key not in entry]
         for name, entry in others.items():
             self.unexpected += [f"{key}/{name}" for key in entry if key not in tree_keys]

@@ -60,7 +60,7 @@ def complete_torch_state(
     """Add the counts that torch does not keep."""
     plan, stale = reader.plan_over(params), has_been_through_torch(entries)
     steps = [int(entry["step"]) for entry in entries if "step" in entry]
-    clocks = {stage.clock for stage in plan.stages} & plan.tree_scalars.keys()
+    clocks = plan.clocks()
     counted = not stale and any(COUNT in entry for entry in entries)
     if any(entries) and not (steps or counted) and reader.next_values({}):
         raise ValueError(

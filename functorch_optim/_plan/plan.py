@@ -67,6 +67,10 @@ class Plan:
         """For those who keep a plan, and must not keep the parameters alive."""
         return self.with_tensors(())
 
+    def clocks(self) -> set[str]:
+        """The keys of the counts that the stages' schedules read."""
+        return {stage.clock for stage in self.stages} & self.tree_scalars.keys()
+
     def route(self, leaf: int) -> list[Stage]:
         """The stages that a leaf passes through."""
         return [self.stages[position] for position in self._routes[leaf]]

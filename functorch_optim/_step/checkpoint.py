@@ -17,11 +17,8 @@ from .._trees.structure import Path, Tree, flatten
 from .matching import continued_clocks, matching_keys, orphaned_tree_keys
 
 FORMAT_VERSION = 1
-_SWITCHED = (
-    "negate_if",
-    "add_decayed_weights",
-    "trace",
-)  # a checkpoint does not say if they were on
+# Stages that may be disabled. A checkpoint does not say whether they were.
+_SWITCHED = ("negate_if", "add_decayed_weights", "trace")
 
 
 def signature(tx: GradientTransformation) -> str:
@@ -47,7 +44,8 @@ def _is_same_chain(saved: str, tx: GradientTransformation) -> bool:
     """A ready-made chain holds stages that may be disabled, and that its spelled-out form lacks."""
     stages = stages_without_leaves(tx)
     ours, theirs = [stage.title + stage.suffix for stage in stages], saved.split(" > ")
-    if saved in (signature(tx), *old_signatures(signature(tx))):
+    chain = " > ".join(ours)
+    if saved in (chain, *old_signatures(chain)):
         return True
     shared = set(ours) & set(theirs)
     needed = [

@@ -56,6 +56,6 @@ def continued_clocks(plan: Plan, saved: Mapping[str, Any], steps: Sequence[int])
         and key not in plan.tree_scalars
     ]
     so_far = min(dropped) if dropped else int(saved.get(COUNT, max(steps, default=0)))
-    clocks = {stage.clock for stage in plan.stages} & plan.tree_scalars.keys()
+    clocks = plan.clocks()
     of_rates = {stage.clock for stage in plan.stages if stage.has_rate} if dropped else set()
     return {clock: so_far for clock in clocks if clock not in saved or clock in of_rates & {COUNT}}

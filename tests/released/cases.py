@@ -148,6 +148,140 @@ CHAINS = {
     ),
 }
 
+
+class odd_steps(fo.Rule):
+    """A gate, declared by its role, as the second release documents it."""
+
+    role, gate_clock = "gate", "odd_steps"
+    tree_scalars = {"calls": 0}
+
+    def scalars(self, s):
+        return {"calls": s.calls + 1, "open": s.calls % 2 == 0}
+
+
+class uphill_twice_in_three(fo.Rule):
+    role, scratch_keys = "ascent", ("first",)
+
+    def ascent_due(self, count):
+        return count % 3 != 1
+
+    def update_leaf(self, grad, state, param, s):
+        return grad / 8, {"first": grad}
+
+
+class mean_of_both(fo.Rule):
+    scratch_keys = ("first",)
+
+    def update_leaf(self, grad, state, param, s):
+        return (grad + state["first"]) / 2, {}
+
+
+class graft(fo.Rule):
+    role = "comparison"
+
+    def update_leaf(self, grad, state, param, s):
+        return state["incoming"] * grad.norm() / state["incoming"].norm(), {}
+
+
+class on_a_grid(fo.Rule):
+    role, needs_uniform = "rounding", True
+
+    def update_leaf(self, grad, state, param, s):
+        return (grad * 1024 + s.uniform).floor() / 1024, {}
+
+
+class centred(fo.TreeRule):
+    def init_tree(self, params):
+        return {"total": torch.zeros((), dtype=torch.float64)}
+
+    def update_tree(self, updates, state, params):
+        total = state["total"] + sum(u.sum() for u in optree.tree_leaves(updates))
+        return optree.tree_map(lambda u: u - total / 100, updates), {"total": total}
+
+
+def halved(tree, params=None):
+    return optree.tree_map(lambda x: x / 2, tree)
+
+
+def inverse_schedule(count):
+    return 0.1 / (1 + count.double())
+
+
+_LATER_STAGES = {
+    "sign": fo.scale_by_sign(),
+    "track_norms": fo.track_norms("grad"),
+    "stateless": fo.stateless(halved),
+    "stateless_with_tree_map": fo.stateless_with_tree_map(halved),
+    "late sam": fo.sam(0.3, start=2),
+    "users tree rule": centred(),
+    "users ascent": fo.chain(uphill_twice_in_three(), mean_of_both()),
+    "users comparison": fo.compared(fo.scale_by_adam(), graft()),
+    "cautious": fo.cautious(fo.scale_by_adam()),
+}
+_LATER_SCHEDULES = {
+    "interpolated": fo.piecewise_interpolate_schedule("cosine", 0.1, {2: 0.5, 6: 0.1}),
+    "warmup_constant": fo.warmup_constant_schedule(0.0, 0.1, 3),
+    "warmup_exponential": fo.warmup_exponential_decay_schedule(0.0, 0.1, 2, 2, 0.5),
+    "users": inverse_schedule,
+}
+# New in 4b2f92f.
+CHAINS |= {
+    **{f"stage {name}": fo.chain(stage, _MOMENTUM) for name, stage in _LATER_STAGES.items()},
+    **{f"schedule {name}": fo.sgd(schedule) for name, schedule in _LATER_SCHEDULES.items()},
+    "adopt": fo.adopt(WARM_UP, weight_decay=0.1),
+    "soap": fo.soap(0.05, precondition_frequency=3, max_precond_dim=2),
+    "galore": fo.galore(0.05, rank=1, update_proj_gap=3),
+    "schedule_free_sgd": fo.schedule_free_sgd(0.05, warmup_steps=2),
+    "sign_sgd": fo.sign_sgd(0.05),
+    "sparse_adam": fo.sparse_adam(0.05),
+    "muon in blocks": fo.muon(0.05, blocks=(1, 1), adjust_lr_fn="match_rms_adamw"),
+    "with adamw, muon": fo.muon_with_adamw(0.05, head=False, embeddings=fo.glob("embed")),
+    "lbfgs without a search": fo.lbfgs(0.1, memory_size=3, linesearch=None),
+    "int8": fo.chain(fo.compress_state(fo.adamw(WARM_UP), torch.int8), fo.stochastic_rounding()),
+    "bfloat16": fo.compress_state(fo.lion(WARM_UP), torch.bfloat16),
+    "compressed plain": fo.chain(fo.compress_state(PLAIN, torch.int8), _MOMENTUM),
+    "project": fo.chain(_MOMENTUM, fo.project(fo.projections.projection_l2_ball)),
+    "keep_params_nonnegative": fo.chain(_MOMENTUM, fo.keep_params_nonnegative()),
+    "users gate": fo.gated(fo.adam(WARM_UP), odd_steps()),
+    "users rounding": fo.chain(_MOMENTUM, on_a_grid()),
+}
+
+# Chains that need more than a gradient, each with the tensors that it is recorded on.
+_REAL = {"w": torch.tensor([[0.5, -1.0], [2.0, 0.25], [1.5, 1.0]], dtype=torch.float64)}
+_COMPLEX = {"w": torch.view_as_complex(_REAL["w"])}
+WITH_A_LOSS = {
+    "lbfgs": (fo.lbfgs(memory_size=3), _REAL),
+    "backtracking": (fo.chain(fo.sgd(1.0), fo.scale_by_backtracking_linesearch(8)), _REAL),
+    "polyak": (fo.polyak_sgd(0.5), _REAL),
+    "plateau": (fo.chain(fo.sgd(0.01), fo.reduce_on_plateau(0.5, patience=1, rtol=0.5)), _REAL),
+    "dpsgd": (fo.dpsgd(0.1, l2_norm_clip=1.0, noise_multiplier=0.5, seed=3, momentum=0.5), _REAL),
+    "complex": (fo.adam(0.05), _COMPLEX),
+    "sparse": (fo.sparse_adam(0.05), _REAL),
+    "in backward": (fo.adamw(WARM_UP), _REAL),
+}
+
+
+def optimizer_with_a_loss(name, weights):
+    named = {key: nn.Parameter(w.clone()) for key, w in weights.items()}
+    tx = WITH_A_LOSS[name][0]
+    return named, fo.Optimizer(named.items(), tx, step_in_backward=name == "in backward")
+
+
+def steps_with_a_loss(name, named, optimizer, steps):
+    def closure():
+        optimizer.zero_grad()
+        w = named["w"]
+        w = nn.functional.embedding(torch.tensor([0, 2]), w, sparse=True) if name == "sparse" else w
+        loss = (w.abs() ** 4).sum() + (w.sum() - 1).abs() ** 2
+        loss.backward()
+        return loss.detach()
+
+    for _ in range(steps):
+        examples = {"w": torch.stack([named["w"].sin(), named["w"].cos()]).detach()}
+        optimizer.step(closure, **({"per_example_grads": examples} if name == "dpsgd" else {}))
+    return {key: w.detach().clone() for key, w in named.items()}
+
+
 # On a list of namedtuples, whose leaves the first release named by position.
 NAMEDTUPLE_CHAIN = fo.chain(
     fo.add_noise(0.01, 0.55),

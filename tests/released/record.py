@@ -10,6 +10,7 @@ import json
 import lzma
 import pathlib
 import pickle
+import re
 import sys
 
 import optree
@@ -17,8 +18,17 @@ import torch
 
 import functorch_optim as fo
 
-from ..support import Run, cloned, random_params
-from .cases import CHAINS, NAMEDTUPLE_CHAIN, Layer, namedtuple_steps, shapes_for
+from ..support import Run, cloned, random_params, through_a_file
+from .cases import (
+    CHAINS,
+    NAMEDTUPLE_CHAIN,
+    WITH_A_LOSS,
+    Layer,
+    namedtuple_steps,
+    optimizer_with_a_loss,
+    shapes_for,
+    steps_with_a_loss,
+)
 
 DATA = pathlib.Path(__file__).parent.parent / "data"
 STEPS = 4  # before the checkpoint, and as many again after it
@@ -30,6 +40,12 @@ MODULES = [
     ".config.openocr",
     ".integrations.lightning",
     ".integrations.transformers",
+    ".optim",
+    ".pinned",
+    ".projections",
+    ".testing",
+    ".testing.strategies",
+    ".tree",
 ]
 
 
@@ -39,12 +55,16 @@ def public_objects():
     return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
 
+def _without_address(default):
+    return re.sub(" at 0x[0-9a-f]+", "", repr(default))
+
+
 def parameters(value):
     """Each parameter's name, kind and default, or None for what has no signature of its own."""
     if not (inspect.isfunction(value) or inspect.isclass(value)):
         return None
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [p.name, p.kind.name, None if p.default is p.empty else _without_address(p.default)]
         for p in inspect.signature(value).parameters.values()
     ]
 
@@ -76,6 +96,16 @@ def _run(name, tx):
     }
 
 
+def _run_with_a_loss(name):
+    named, optimizer = optimizer_with_a_loss(name, WITH_A_LOSS[name][1])
+    return {
+        "middle": steps_with_a_loss(name, named, optimizer, STEPS),
+        "checkpoint": through_a_file(optimizer.state_dict()),
+        "pickle": pickle.dumps((named, optimizer)),
+        "end": steps_with_a_loss(name, named, optimizer, STEPS),
+    }
+
+
 def _namedtuple_run():
     start = [Layer(*random_params({"w": (3, 2), "b": (3,)}, seed=s).values()) for s in range(2)]
     middle, state = namedtuple_steps(start, NAMEDTUPLE_CHAIN.init(start), STEPS)
@@ -104,6 +134,8 @@ def main(commit):
     callables = {n: v for n, v in public_objects().items() if parameters(v) is not None}
     record = {
         "chains": {name: _run(name, tx) for name, tx in CHAINS.items()},
+        "with a loss": {name: _run_with_a_loss(name) for name in WITH_A_LOSS},
+        "description": pickle.dumps(fo.describe(CHAINS["adamw"], random_params())),
         "namedtuples": _namedtuple_run(),
         "updater": _pickled_updater(),
         "pickled names": {name: pickle.dumps(value) for name, value in callables.items()},

@@ -12,7 +12,15 @@ import pytest
 import functorch_optim as fo
 
 from ..support import Run, cloned, close, same_values
-from .cases import CHAINS, NAMEDTUPLE_CHAIN, Layer, namedtuple_steps
+from .cases import (
+    CHAINS,
+    NAMEDTUPLE_CHAIN,
+    WITH_A_LOSS,
+    Layer,
+    namedtuple_steps,
+    optimizer_with_a_loss,
+    steps_with_a_loss,
+)
 from .record import DATA, STEPS, parameters
 
 RELEASES = sorted(path.name.partition(".")[0] for path in DATA.glob("*.signatures.json"))
@@ -48,8 +56,8 @@ def _check_end(release, name, params):
         close(params, end)
 
 
-def test_the_first_release_is_recorded():
-    assert len(record("ec0e725")["chains"]) == 92
+def test_both_releases_are_recorded():
+    assert [len(record(release)["chains"]) for release in ("ec0e725", "4b2f92f")] == [92, 121]
 
 
 @each_release
@@ -102,6 +110,24 @@ def test_a_pickled_chain_step_and_optimizer_continue(release, name):
     same_values(adapter.checkpoint()["state"], saved["adapter"]["state"])
     for run in (step, adapter):
         _check_end(release, name, run.step(times=STEPS).params)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(r, name) for r in RELEASES for name in record(r).get("with a loss", ())]
+)
+def test_an_optimizer_with_a_closure_runs_loads_and_unpickles(release, name):
+    saved = record(release)["with a loss"][name]
+    fresh = optimizer_with_a_loss(name, WITH_A_LOSS[name][1])
+    close(steps_with_a_loss(name, *fresh, 2 * STEPS), saved["end"])
+    loaded = optimizer_with_a_loss(name, saved["middle"])
+    loaded[1].load_state_dict(saved["checkpoint"])
+    for named, optimizer in (loaded, pickle.loads(saved["pickle"])):
+        same_values(optimizer.state_dict()["state"], saved["checkpoint"]["state"])
+        close(steps_with_a_loss(name, named, optimizer, STEPS), saved["end"])
+
+
+def test_a_pickled_description_prints():
+    assert "scale_by_adam: fused" in str(pickle.loads(record("4b2f92f")["description"]))
 
 
 @each_release

@@ -71,6 +71,7 @@ class Tape(TorchDispatchMode):
         # The slots that depend on a marked input.
         self.marked: set[int] = set()
         self._slots: dict[int, int] = {}
+        self._inputs: set[int] = set()
         self._expansions: dict[Any, Callable[..., Any]] = {
             aten.unbind.int: _unbind,
             **(expansions or {}),
@@ -84,6 +85,7 @@ class Tape(TorchDispatchMode):
 
     def input(self, tensor: Tensor, marked: bool = False) -> int:
         slot = self._new_slot(tensor)
+        self._inputs.add(slot)
         self.marked.update([slot] * marked)
         return slot
 
@@ -112,6 +114,8 @@ class Tape(TorchDispatchMode):
                 result = self._expansions[func](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
+        if writes_to_an_operand(func) and self.slot(args[0]) not in self._inputs:
+            raise NotImplementedError(f"The tape cannot replay {func} on a temporary.")
         result = func(*args, **(kwargs or {}))
         if func is aten.detach.default:
             self._slots[id(result)] = self.slot(args[0])

@@ -21,6 +21,7 @@ from . import (
     sparse,
     speed,
     startup,
+    twins,
 )
 from .contenders import Problem, chain
 from .memory import extra_memory
@@ -46,6 +47,14 @@ def speed_table(options: argparse.Namespace) -> None:
     )
     plot.draw(results, title, options.plot)
     print(f"\nThe plot is in {options.plot}.")
+
+
+def twins_table(options: argparse.Namespace) -> None:
+    columns = "workload", "a user's", "step", "speed over its twin's", "ms", "twin, ms"
+    table("A user's rule and schedule", *columns)
+    for workload in [name for name in options.workloads if name != "gpt2"]:
+        for name, compiled, ratio in twins.compared(workload, options.device, options.seconds):
+            line(workload, name, "compiled" if compiled else "eager", *cells(ratio))
 
 
 def memory_table(options: argparse.Namespace) -> None:
@@ -147,6 +156,7 @@ def sparse_table(options: argparse.Namespace) -> None:
 
 PARTS = {
     "speed": speed_table,
+    "twins": twins_table,
     "memory": memory_table,
     "startup": startup_table,
     "scaling": scaling_table,

@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
+OLD_PYTHON ?= python3.12
+NEW_PYTHON ?= python3.14
 
-.PHONY: demo test test-full test-gpu-kernels gpu-report lint bench notebooks docs dist
+.PHONY: demo test test-full test-gpu-kernels test-versions gpu-report lint bench notebooks docs dist
 
 demo: $(VENV)/base.installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +19,11 @@ test-full: $(VENV)/dev.installed
 
 test-gpu-kernels: $(VENV)/dev.installed
 	$(BIN)/pytest -n 2 --slow --exhaustive tests/gpu_kernels $(ARGS)
+
+# The oldest torch that the package declares, and the newest. Each takes gigabytes to install.
+test-versions: $(VENV)-old/installed $(VENV)-new/installed
+	$(VENV)-old/bin/pytest -n 2 $(ARGS)
+	$(VENV)-new/bin/pytest -n 2 $(ARGS)
 
 # It installs nothing, so that it uses the torch that was built for the GPU.
 gpu-report:
@@ -39,8 +46,16 @@ docs: $(VENV)/dev.installed
 dist: $(VENV)/dev.installed
 	$(BIN)/python -m build
 
-$(VENV)/%.installed: requirements/%.txt requirements/base.txt pyproject.toml
+$(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet --requirement requirements/$*.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(VENV)-old/installed: ENDS = $(OLD_PYTHON) torch==2.11.0
+$(VENV)-new/installed: ENDS = $(NEW_PYTHON) torch
+$(VENV)-%/installed: requirements/tests.txt requirements/common.txt pyproject.toml
+	$(word 1,$(ENDS)) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade $(word 2,$(ENDS)) --requirement $<
+	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -9,12 +9,13 @@ from ._adapter.classes import optimizer_class
 from ._adapter.optimizer import Optimizer
 from ._compat import hydra as _hydra
 from ._compat import old_names as _old_names
+from ._engine.describe import describe
 from ._engine.step import make_step
-from ._plan.description import describe
 from ._plan.tree_rule import TreeRule
 from ._rule.fields import Hyper, Range, Schedule, Traits
 from ._rule.numerics import safe_sqrt
 from ._rule.objective import Objective
+from ._rule.roles import Ascent, Comparison, Gate, Rounding
 from ._rule.rule import Rule
 from ._rule.scalars import Scalars
 from ._rule.transformation import GradientTransformation
@@ -106,6 +107,9 @@ from ._wrappers.layer_decay import with_layer_decay
 from ._wrappers.partition import freeze, masked, partition
 
 __all__ = [
+    "Ascent",
+    "Comparison",
+    "Gate",
     "GradientTransformation",
     "Group",
     "Hyper",
@@ -114,6 +118,7 @@ __all__ = [
     "Objective",
     "Optimizer",
     "Range",
+    "Rounding",
     "Rule",
     "Scalars",
     "Schedule",

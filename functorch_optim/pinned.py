@@ -3,6 +3,7 @@
 Pickles and checkpoints name them, so their names and fields stay as they are.
 """
 
+from ._compat.old_names import _new as _new  # Pickles make each instance through this.
 from ._transforms.adan import proximal_descent
 from ._transforms.sam import gsam_ascent, gsam_descent
 from ._transforms.scaling import negate_if

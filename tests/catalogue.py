@@ -72,7 +72,7 @@ _OPTIONAL |= {"max_precond_dim": 3}
 
 def _builds_a_transformation(value):
     if inspect.isclass(value):
-        base = value in (fo.GradientTransformation, fo.Rule, fo.TreeRule)
+        base = value.__name__[0].isupper()
         return issubclass(value, fo.GradientTransformation) and not base
     returns = inspect.isfunction(value) and inspect.signature(value).return_annotation
     return returns is fo.GradientTransformation

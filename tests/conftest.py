@@ -1,9 +1,10 @@
+import math
+
 import hypothesis
 import pytest
 import torch
 
-from functorch_optim._compat import guards
-from functorch_optim._engine import blocks, layout, script
+from functorch_optim._engine import blocks, compiler, layout, script
 from functorch_optim._engine.backends import compiled as backend
 
 hypothesis.settings.register_profile(
@@ -44,7 +45,7 @@ def separate_kernels(monkeypatch):
     """
     monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 0)
     monkeypatch.setattr(layout, "LEAVES_A_CALL", 1)
-    monkeypatch.setattr(script._Segment, "compiled", lambda segment, values: segment.replay)
+    monkeypatch.setattr(script, "COMPILED_FROM", math.inf)
 
 
 @pytest.fixture(params=["cpu", "as_on_a_gpu"])
@@ -52,7 +53,7 @@ def unpacked(request, monkeypatch):
     """Small leaves go the way of large ones, in slices too: a CPU's way, and then a GPU's."""
     for name in ("PACK_BELOW", "PACK_BELOW_ON_GPU"):
         monkeypatch.setattr(layout, name, 8)
-    for name in ("EAGER_SLICE", "BORROWED_SLICE", "SMALLEST_BATCH"):
+    for name in ("EAGER_SLICE", "TORCH_FUSED_SLICE", "SMALLEST_BATCH"):
         monkeypatch.setattr(layout, name, 1024)
     if request.param == "as_on_a_gpu":
         monkeypatch.setattr(blocks, "is_cpu", lambda device: False)
@@ -61,8 +62,8 @@ def unpacked(request, monkeypatch):
 @pytest.fixture
 def graphs(monkeypatch):
     """A list that grows by one for each graph that is compiled, from empty caches."""
-    compiled, inductor = [], guards.inductor
-    monkeypatch.setattr(backend, "_kernels", {})
+    compiled, inductor = [], compiler.inductor
+    backend.compiled_kernel.cache_clear()
     monkeypatch.setattr(script, "_compiled", {})
-    monkeypatch.setattr(guards, "inductor", lambda *args: compiled.append(1) or inductor(*args))
+    monkeypatch.setattr(compiler, "inductor", lambda *args: compiled.append(1) or inductor(*args))
     return compiled

@@ -45,10 +45,12 @@ class Binding:
         forms = leaf_forms(plan)
         anchors = [form.unlisted for form in forms]
         found = _found(plan, forms, held, tree, plain_firsts)
-        homes = engine.bind(params, [found[address] for address in addresses])
+        buffers = engine.bind(params, [found[address] for address in addresses])
         taken, stepped = set(map(id, params)), bool(state or tree)
-        for address, home in zip(addresses, homes, strict=True):
-            found[address] = _in_the_same_object(found[address], home, taken) if stepped else home
+        for address, buffer in zip(addresses, buffers, strict=True):
+            found[address] = (
+                _in_the_same_object(found[address], buffer, taken) if stepped else buffer
+            )
 
         unlisted.tree.update(tree)
         self.holders = _holders(plan, params, state)
@@ -68,7 +70,7 @@ class Binding:
         self._keys = list(map(id, state))
         self._watched = [id(value) in watched for value in values]
         self._watches_all = all(self._watched)
-        engine.watch(params, list(itertools.compress(values, self._watched)))
+        engine.storage.watch(params, list(itertools.compress(values, self._watched)))
 
     def holds(self, engine: Engine, params: Sequence[Tensor], state: Entries) -> bool:
         """It goes by the order of the dicts, because a lookup by parameter is slow."""
@@ -165,14 +167,14 @@ def _add_counts(plan: Plan, leaf: int, held: dict[str, Any]) -> None:
                 held.setdefault(key, 1)
 
 
-def _in_the_same_object(old: Tensor, home: Tensor, taken: set[int]) -> Tensor:
+def _in_the_same_object(old: Tensor, buffer: Tensor, taken: set[int]) -> Tensor:
     """As in torch, whoever holds a state tensor or a `state_dict()` goes on seeing the state."""
-    alike = type(old) is type(home) is Tensor and (old.dtype, old.device) == (
-        home.dtype,
-        home.device,
+    alike = type(old) is type(buffer) is Tensor and (old.dtype, old.device) == (
+        buffer.dtype,
+        buffer.device,
     )
     if not alike or id(old) in taken or old.requires_grad or old.is_inference() or old.is_neg():
-        return home
+        return buffer
     taken.add(id(old))
-    old.data = home
+    old.data = buffer
     return old

@@ -11,10 +11,13 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.torch_private import after_backward, ask_scalers_to_announce
-from .._engine.engine import Share
+from .._engine.engine import PartialStep
 from .._engine.layout import PACK_BELOW
 from .._plan.builder import stages_without_leaves
 from .._plan.stage import Stage
+from .._rule.formula import formula_of
+from .._rule.roles import Ascent, has_role
+from .._rule.rule import options_only
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
 from .draft import params_of
@@ -22,7 +25,7 @@ from .evaluation import require_train_mode
 from .reader import Source
 from .state import AdapterState
 
-# Gradients wait until they are this share of all values, because each call has a fixed cost.
+# Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
 _DROP = "Drop step_in_backward."
 _owners: weakref.WeakValueDictionary[int, "BackwardSteps"] = weakref.WeakValueDictionary()
@@ -31,16 +34,16 @@ _owners: weakref.WeakValueDictionary[int, "BackwardSteps"] = weakref.WeakValueDi
 def _why_not(stage: Stage) -> str | None:
     rule = stage.rule
     if stage.plain is not None:
-        return f"is a {stage.plain.kind}, which takes whole trees"
+        return f"is a {stage.plain.description}, which takes whole trees"
     if rule.needs_value:
         return "reads the loss, which only step() is given"
-    if rule.role == "ascent":
+    if has_role(rule, Ascent):
         return "needs all gradients before it moves a weight"
     if rule.sums and not rule.sums_per_leaf:
         return "sums over all parameters, which needs all gradients first"
-    may_read_leaves = rule.sums or rule.leaf_scalars or not rule.needs_grad
-    if stage.tree_scalars() and may_read_leaves and not rule._is_builtin:
-        return "may work out its state for the whole tree from that of the leaves"
+    has_values_by_leaf = rule.sums or rule.leaf_scalars or not rule.needs_grad
+    if has_values_by_leaf and formula_of(options_only(rule)).mixes_leaves():
+        return "may work out its scalars from those of several leaves"
     return None
 
 
@@ -158,7 +161,7 @@ class BackwardSteps:
                 chosen = set(map(id, params))
                 flags = [id(param) in chosen for param in params_of(optimizer.param_groups)]
                 self._settings = self._settings or self._adapter.current(optimizer).settings()
-                self._adapter.step(optimizer, {}, Share(flags, is_last=False))
+                self._adapter.step(optimizer, {}, partial=PartialStep(flags, is_last=False))
                 self._stepped |= chosen
                 for param in params:
                     param.grad = None
@@ -168,7 +171,7 @@ class BackwardSteps:
         params = params_of(optimizer.param_groups)
         rest = [id(param) not in self._stepped for param in params]
         problem = self._problem(optimizer, [p for p in params if id(p) in self._stepped])
-        self._adapter.step(optimizer, {}, Share(rest, is_last=True))
+        self._adapter.step(optimizer, {}, partial=PartialStep(rest, is_last=True))
         self.forget()
         for param in params:  # as after any step in backward, a loop needs no zero_grad
             param.grad = None

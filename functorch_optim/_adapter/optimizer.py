@@ -314,12 +314,12 @@ def _unguarded_step(
             return None  # as when Lightning's training_step skips a batch
         extras = passes.trials.with_loss(optimizer, plan, closure, loss, extras)
     if optimizer._in_backward is None:
-        adapter.step(optimizer, extras)
+        adapter.step(optimizer, extras, passes.perturbation)
     else:
         optimizer._in_backward.finish(optimizer)
     passes.settle()
     passes.forget()
-    passes.first_draws = None
+    passes.first_draws = passes.perturbation = None
     return loss
 
 

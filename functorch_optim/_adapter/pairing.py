@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._compat.torch_keys import TORCH_GROUP_KEYS
+from .._rule.roles import Ascent, has_role
 from .._trees.messages import difference, listing
 from .._trees.names import unwrapped
 from .draft import UNNAMED, Draft, ParamGroup
@@ -138,7 +139,7 @@ def warn_of_overrides(
     changes: dict[str, None] = {}
     for g, leaf in draft.one_leaf_a_group().items():
         for key, stage in draft.owners(leaf).items():
-            of_torch = key in TORCH_GROUP_KEYS and stage.rule.role != "ascent"
+            of_torch = key in TORCH_GROUP_KEYS and not has_role(stage.rule, Ascent)
             ours, saved = groups[g].get(key), values[g].get(key, groups[g].get(key))
             if not (of_torch or is_scheduled(stage, key, leaf) or same_value(ours, saved)):
                 changes[f"{key}={saved!r} in place of {ours!r}"] = None

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from .._compat.devices import is_capturing
+from .._engine.sam import Perturbation, ascent_is_due
 from .._engine.sharding import total_norm
-from .._engine.weights import EngineWeights, ascent_is_due
 from .._step.objective import moved
 from .._trees.shards import local
 from .._trees.sparse import stored_values
@@ -51,7 +51,7 @@ class Passes:
         self.accumulation = AccumulationWatch()
         self.trials = Trials(adapter, self.accumulation)
         self.running = False
-        self._weights: EngineWeights | None = None
+        self.perturbation: Perturbation | None = None
 
     def due(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether this step takes a second gradient. It creates no state."""
@@ -60,14 +60,14 @@ class Passes:
     def abort(self) -> None:
         """Undo a second pass, also if an interrupt has hit the very code that ends it."""
         self.trials.abort()
-        if self._weights is not None:
-            self._weights.restore(evaluated=False)
-        self._weights, self._second, self.running = None, None, False
+        if self.perturbation is not None:
+            self.perturbation.restore(evaluated=False)
+        self.perturbation, self._second, self.running = None, None, False
 
     def settle(self) -> None:
-        if self._weights is not None:
-            self._weights.settle()
-            self._weights = None
+        """Restore the weights, if a step that was to do so has failed."""
+        if self.perturbation is not None:
+            self.perturbation.settle()
 
     @property
     def done(self) -> bool:
@@ -151,7 +151,7 @@ class Passes:
         needed = ascent_is_due(engine.plan, engine.storage.scalars)
         module = self._adapter.module if module is None else module
         draws, self.first_draws, self._second = self.first_draws, None, None
-        overflow, unused = None, []
+        overflow, unused, self.perturbation = None, [], None
         with contextlib.ExitStack() as stack:
             self.running = True
             stack.callback(setattr, self, "running", False)
@@ -163,8 +163,8 @@ class Passes:
                 if adjust is not None or overflow is not None:
                     engine, grads, inputs = self._adapter.prepare(optimizer, extras)
                 reshard = stack.callback(resharding(module))
-                self._weights = EngineWeights(engine, inputs)
-                stack.enter_context(moved(self._weights, grads))
+                self.perturbation = Perturbation(engine, inputs)
+                stack.enter_context(moved(self.perturbation, grads))
                 reshard()
             else:
                 unused = [param.grad for param in params]
@@ -178,11 +178,14 @@ class Passes:
             for param in params:  # before the weights go back
                 if (grad := engine.storage.apart(param.grad)) is not param.grad:
                     param.grad = grad
-            folds = then_steps and engine.can_leave_moved
-            if folds and self._weights is not None and self._adapter.still_binds(optimizer, engine):
-                self._weights.leave_to_step([param.grad for param in params])
-        if not engine.still_moved:
-            self._weights = None
+            first = self.perturbation
+            if (
+                then_steps
+                and first
+                and first.can_fold
+                and self._adapter.still_binds(optimizer, engine)
+            ):
+                first.fold_into_step([param.grad for param in params])
         if all(param.grad is None for param in params):
             if needed:
                 raise ValueError(_NOTHING_COMPUTED)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._engine.engine import Engine, Share, for_lasting_tensors
-from .._engine.executor import PlainInputs
+from .._engine.engine import Engine, PartialStep, for_lasting_tensors
+from .._engine.sam import Perturbation
+from .._engine.worker import PlainInputs
 from .._plan.plan import Plan, showing_the_rate
 from .._plan.stage import METRICS
 from .._rule.transformation import GradientTransformation
@@ -130,9 +131,10 @@ class AdapterState:
         self,
         optimizer: torch.optim.Optimizer,
         extras: Mapping[str, Any],
-        share: Share | None = None,
+        after: Perturbation | None = None,
+        partial: PartialStep | None = None,
     ) -> None:
-        """A `share` has a flag for each of the optimizer's parameters."""
+        """`after` is SAM's first pass. `partial` flags each of the optimizer's parameters."""
         engine, grads, inputs = self.prepare(optimizer, extras)
         reader, binding = self.reader, self._binding
         assert reader is not None and binding is not None
@@ -143,17 +145,18 @@ class AdapterState:
             inputs = inputs._replace(extras=extras)
         try:
             others = [False] * (len(grads) - len(inputs.params))
-            plain_states = engine.step(
-                grads, inputs, share and share._replace(leaves=share.leaves + others)
-            )
+            partial = partial and partial._replace(leaves=partial.leaves + others)
+            if after is not None and after.engine is engine:
+                report, plain_states = after.step(grads, inputs)
+            else:
+                report, plain_states = engine.step(grads, inputs, partial=partial)
             if binding.plain is not None:
                 entries = list(map(optimizer.state.get, inputs.params))
                 binding.plain.write(plain_states, entries, self.unlisted.tree)
-            assert engine.applied is not None
-            outcome, hypers, upcoming = engine.applied
+            outcome, hypers, upcoming = report
             if not self.is_within_a_step:  # later, some leaves' counts have moved on
                 self._applied = reader, hypers, outcome.rates
-            self.is_within_a_step = share is not None and not share.is_last
+            self.is_within_a_step = partial is not None and not partial.is_last
             if not self.is_within_a_step:
                 counts = engine.storage.scalars
                 reader.show_schedules(optimizer.param_groups, counts, self.shown, upcoming)

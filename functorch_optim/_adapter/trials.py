@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._compat.autocast import present_autocast
 from .._compat.torch_private import copy_all
-from .._engine.autocast import present_autocast
 from .._engine.sharding import mean_across_ranks
 from .._plan.plan import Plan
 from .._rule.objective import LOSS, OBJECTIVE, Objective
@@ -105,7 +105,7 @@ class Trials:
         if plan.search is None or closure is None:
             return {**extras, LOSS: read}
         loss = read if value is None else loss_of(result)
-        autocast = present_autocast(params)
+        autocast = present_autocast(plan.autocast_types)
 
         def at(point: Grads, with_grads: bool) -> tuple[Tensor, Grads]:
             with autocast():

@@ -1,5 +1,8 @@
 """What differs between devices: copies from the host, and the capture of CUDA graphs."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,3 +36,8 @@ def uploaded(
     if into is None:
         return tensor.to(device, dtype, non_blocking=not waits)
     return into.copy_(tensor, non_blocking=not waits)
+
+
+def as_device_tensor(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Python's numbers on the device, without waiting for it."""
+    return uploaded(torch.tensor(values, dtype=dtype, device="cpu"), device, dtype)

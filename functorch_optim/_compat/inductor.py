@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def computed_once(matrix: Tensor) -> Tensor:
@@ -9,6 +10,6 @@ def computed_once(matrix: Tensor) -> Tensor:
 
     Inductor would repeat a row's arithmetic for each element of the row.
     """
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and get_proxy_mode() is None:
         return matrix
     return matrix.contiguous().as_strided(matrix.shape, (matrix.shape[1], 1))

@@ -1,8 +1,11 @@
 """The names in pickles and checkpoints, which must outlive every move of the code.
 
-New pickles name public paths only. Those of the first release name its private modules.
+A pickled function or instance names a public path. A class that is pickled by itself names the
+module that defines it, so a module that moves must leave its old name here.
 """
 
+import copyreg
+import functools
 import importlib
 import inspect
 import re
@@ -57,10 +60,29 @@ SWITCHED_STAGES = ("negate_if", "add_decayed_weights", "trace")
 
 
 def publish(namespace: Mapping[str, Any]) -> None:
-    """Make pickle name a public module's functions and classes by that module."""
+    """Make pickle name a public module's functions, and instances of its classes, by that module.
+
+    A class keeps its `__module__`, because `inspect.getsource` looks for it there.
+    """
     for value in map(namespace.get, namespace["__all__"]):
-        if inspect.isfunction(value) or isinstance(value, type):
+        if inspect.isfunction(value):
             value.__module__ = namespace["__name__"]
+        elif isinstance(value, type):
+            copyreg.pickle(value, functools.partial(_reduced, namespace["__name__"]))
+
+
+def _reduced(module: str, instance: Any) -> Any:
+    """The usual recipe for an instance, with a public name in the place of its class."""
+    _, (cls, *arguments), *rest = instance.__reduce_ex__(2)
+    return _new, (module, cls.__name__, *arguments), *rest
+
+
+def _new(module: str, name: str, *arguments: Any) -> Any:
+    cls = getattr(importlib.import_module(module), name)
+    return cls.__new__(cls, *arguments)
+
+
+_new.__module__ = f"{_PACKAGE}.pinned"
 
 
 def keep_old_paths() -> None:

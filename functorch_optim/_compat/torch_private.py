@@ -1,6 +1,7 @@
 """Every use of a private torch name. `tests/compat/test_torch_private.py` pins each one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def inside_func_transform() -> bool:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    """Suspend `torch.func`'s transforms and any tracer, for a trial that is not their work."""
+    """Suspend `torch.func`'s transforms and any tracer, for work that is not theirs."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     with temporarily_clear_interpreter_stack(), _python_dispatch._disable_current_modes():
@@ -71,24 +72,51 @@ def fused_step(kernel: str, params: list[Tensor], *lists: list[Tensor], **option
 
 
 def writes_to_an_operand(operator: Any) -> bool:
-    """Whether an operator that a dispatch mode is given works in place."""
-    return bool(operator._schema.is_mutable)
+    """Whether the target of a graph's node is an operator that works in place."""
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def symbolic_inputs(examples: Sequence[Tensor], dynamic_axes: Sequence[int]) -> list[Tensor]:
+    """Fake tensors like the examples, in which so many leading axes of each have symbolic sizes.
+
+    No two of them share memory.
+    """
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
+    for x, count in zip(examples, dynamic_axes, strict=True):
+        axes = [DimDynamic.DYNAMIC if axis < count else DimDynamic.STATIC for axis in range(x.ndim)]
+        meta = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        fake = mode.from_tensor(meta, symbolic_context=StatelessSymbolicContext(axes))
+        with mode:
+            fakes.append(fake.new_empty_strided(fake.shape, fake.stride(), device=x.device))
+    return fakes
 
 
 def inductor(
-    graph: torch.fx.GraphModule, examples: list[Any], options: Mapping[str, Any]
-) -> Callable[..., Any]:
-    """The backend that `torch.compile` uses by default, with the options that this torch has."""
-    backend: Any = torch._dynamo.lookup_backend("inductor")
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Callable[[Sequence[int]], bool]]:
+    """Compile a graph whose inputs are the symbolic sizes, and then the `symbolic_inputs`.
+
+    Also return a test of whether the code is valid for given sizes. Inductor's caches keep that
+    test only for the sizes that are inputs. Options that this torch lacks are left out.
+    """
+    mode = inputs[-1].fake_mode
     known = {key: options[key] for key in options.keys() & torch._inductor.list_options()}
-    compiled: Callable[..., Any] = backend(graph, examples, config_patches=known)
-    return compiled
+    vars(graph).pop("shape_env", None)  # The cache of AOTAutograd could not hash the graph.
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        compiled: Any = torch._inductor.compile(graph, list(inputs), known)
+    sizes = [size for size in inputs if not isinstance(size, Tensor)]
+    guards = mode.shape_env.produce_guards_expression(sizes) or "True"
+    return compiled, functools.partial(mode.shape_env.evaluate_guards_expression, guards)
 
 
-def mark_dynamic(tensor: Tensor, dims: Sequence[int]) -> None:
-    """Ask the compiler not to specialise on these sizes."""
-    for dim in dims:
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have one storage, also beneath the wrappers of `torch.func`."""
+    if inside_func_transform():
+        first, second = torch.func.debug_unwrap(first), torch.func.debug_unwrap(second)
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:
@@ -103,7 +131,7 @@ def is_traced() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
-def borrowed(tensor: Tensor) -> Tensor:
+def non_owning(tensor: Tensor) -> Tensor:
     """An alias that does not keep the memory alive, and must not be read once that is freed.
 
     Where a pointer may not be an address, it is an ordinary alias.

@@ -1,62 +1,77 @@
-"""Bundles: the blocks that a backend takes together."""
+"""Bundles: the blocks that one kernel takes together."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .._rule.numerics import working_dtype
-from .blocks import Block, GradsByLeaf, Kind, Pack
-from .exchange import Whole
-from .kernel import Piece, Style
+from .blocks import ROW, Block, Grads, Pack, Single
+from .exchange import ShardedLeaf
+from .kernel import Piece
 
 
 class Bundle:
-    """The packs of one kind, or those of its other leaves that one call can take side by side.
+    """The packs of one signature, or those of its other leaves that can share a call.
 
-    Uncompiled, those leaves also have equal hyperparameters. Its pieces keep their places from
-    step to step.
+    Its pieces keep their places from step to step.
     """
 
     def __init__(
-        self, blocks: list[Block], kind: int, sharding: int, style: Style, perturbed: bool
+        self,
+        blocks: list[Block],
+        batch_size: int,
+        side_by_side: int,
+        is_plain: bool,
+        sharded_leaves: Mapping[int, ShardedLeaf],
     ) -> None:
-        """`kind` and `sharding` are places in the layout's lists."""
-        self.blocks, self.kind, self.sharding, self.style = blocks, kind, sharding, style
-        self.packed, self.perturbed = isinstance(blocks[0], Pack), perturbed
-        self._kind: Kind = blocks[0].kind
-        self.partials = [count for block in blocks for count in block.partials]  # for each piece
-        self.wholes: dict[int, Whole] | None = None  # by leaf, if some rule needs its shards joined
+        """
+        Args:
+            blocks: They are all packs, or all sliced alike.
+            batch_size: How many elements an uncompiled call may take.
+            side_by_side: How many pieces a compiled call takes, if the table has a row for each.
+            is_plain: Whether no parameter is of a subclass of `Tensor`, or a negated view.
+            sharded_leaves: Each leaf as all ranks hold it together, if a stage gathers it.
+        """
+        self.blocks, self.batch_size, self.side_by_side = blocks, batch_size, side_by_side
+        self.is_plain, self.sharded_leaves = is_plain, sharded_leaves
+        self.signature = signature = blocks[0].signature
+        self.stages = dict(zip(signature.positions, signature.stages, strict=True))
+        self.packed = isinstance(blocks[0], Pack)
+        self.slicing = slicing = blocks[0].slicing if isinstance(blocks[0], Single) else None
+        self.sums_by_row = self.packed or (slicing is not None and slicing.sums_by_row)
+        self.has_int8_rows = slicing is not None and slicing.width == ROW
+        self.leaves = [leaf for block in blocks for leaf in block.leaves]
+        self.partials = [count for block in blocks for count in block.partials]  # For each piece.
         self.table_rows: Tensor | None = None
-        if style.side_by_side:
+        if side_by_side:
             leaves = [block.leaves[0] for block in blocks for _ in block.partials]
-            rows = leaves + leaves[:1] * (-len(leaves) % style.side_by_side)
-            self.table_rows = torch.tensor(rows, dtype=torch.int64, device=self._kind.device)
-        places = itertools.accumulate((len(block.partials) for block in blocks), initial=0)
-        for block, place in zip(blocks, places, strict=False):
-            block.place = place
+            rows = leaves + leaves[:1] * (-len(leaves) % side_by_side)
+            self.table_rows = torch.tensor(rows, dtype=torch.int64, device=signature.device)
+            places = itertools.accumulate((len(block.partials) for block in blocks), initial=0)
+            for block, place in zip(blocks, places, strict=False):
+                assert isinstance(block, Single)
+                block.place = place
 
-    def pieces(self, grads: GradsByLeaf, anew: bool = False) -> list[Piece | None]:
-        """`None` stands for one without a gradient. With `anew`, packs leave their load alone."""
-        pieces = [piece for block in self.blocks for piece in block.pieces(grads, anew)]
-        if len({piece.grad.dtype for piece in pieces if piece is not None}) > 1:
-            dtype = working_dtype(self._kind.dtype)
+    def pieces(
+        self, grads: Grads, stepped: Sequence[bool] | None, anew: bool = False
+    ) -> list[Piece | None]:
+        """`None` stands for a piece without a gradient. `stepped` has a flag for each leaf."""
+        pieces = [piece for block in self.blocks for piece in block.pieces(grads, stepped, anew)]
+        if not self.packed and len({piece.grad.dtype for piece in pieces if piece is not None}) > 1:
+            dtype = working_dtype(self.signature.dtype)
             return [p if p is None else p._replace(grad=p.grad.to(dtype)) for p in pieces]
         return pieces
 
-    def runs(self) -> list[tuple[int, int]]:
-        """Each leaf with its number of partial sums, in their order."""
-        return [run for block in self.blocks for run in block.runs]
-
     def no_partials(self, sums: int) -> Tensor:
         """Zeros in the place of all partial sums."""
-        dtype, device = working_dtype(self._kind.dtype), self._kind.device
+        dtype, device = working_dtype(self.signature.dtype), self.signature.device
         return torch.zeros(sums * sum(self.partials), dtype=dtype, device=device)
 
     def unpack(self, updates: Sequence[Tensor | None]) -> Iterator[tuple[int, Tensor]]:
         """From each piece's update, each leaf with its update."""
+        rest = iter(updates)
         for block in self.blocks:
-            own = updates[block.place : block.place + len(block.partials)]
-            present = [update for update in own if update is not None]
+            present = [x for x in itertools.islice(rest, len(block.partials)) if x is not None]
             yield from zip(block.leaves, block.unpack(present), strict=True)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .._compat.devices import cannot_capture, is_capturing
-from .._rule.ways import Way
+from .._rule.formula import Way
+from .._rule.tracing import DRAWS, READS_VALUES
 from .._trees.structure import flatten
+from .hypers import HyperVector
 from .layout import Layout
 
 _OUTSIDE = "Capture only the forward and backward pass, and step outside the graph."
@@ -23,19 +25,19 @@ def check_warm(device: torch.device) -> None:
         )
 
 
-def check_capturable(layout: Layout, plain_states: Mapping[str, Any]) -> None:
+def check_capturable(layout: Layout, hypers: HyperVector, plain_states: Mapping[str, Any]) -> None:
     """A replay repeats the device's operations, and none of the Python or the CPU's."""
     device = layout.plan.device
     if layout.plan.search is not None:
         raise cannot_capture(f"{layout.plan.search.title} decides how often to evaluate", _OUTSIDE)
-    for kind in layout.kinds:
-        if kind.device != device:
-            raise cannot_capture(f"it has parameters on {device} and on {kind.device}", _OUTSIDE)
-        for position, verdict, *_ in kind.route:
-            reads = verdict.way is Way.EAGER and not verdict.reason.startswith("draws random")
-            if reads or verdict.rule.branch_scalars:
+    for bundle in layout.bundles:
+        if (other := bundle.signature.device) != device:
+            raise cannot_capture(f"it has parameters on {device} and on {other}", _OUTSIDE)
+        for position, (formula, *_) in bundle.stages.items():
+            reads = formula.way is Way.IN_ORDER and not formula.reason.startswith(DRAWS)
+            if reads or formula.rule.branch_scalars:
                 title = layout.plan.stages[position].title
-                raise cannot_capture(f"{title} {verdict.reason}", _OUTSIDE)
+                raise cannot_capture(f"{title} {formula.reason}", _OUTSIDE)
     for key, state in plain_states.items():
         for leaf in flatten(state).values:
             if leaf is not None and not (isinstance(leaf, Tensor) and leaf.device == device):
@@ -44,16 +46,14 @@ def check_capturable(layout: Layout, plain_states: Mapping[str, Any]) -> None:
                     f"Keep all of that state in tensors on {device}.",
                 )
     for row in layout.plan.table.rows:
-        if row.value.scheduled and not row.value.is_closed and _reads_a_value(row.value.given):
+        schedule = hypers.schedules[id(row.value.given)] if row.value.scheduled else None
+        # A schedule with unknown variables has not been traced, so it is traced here.
+        if (
+            schedule
+            and not schedule.graph
+            and schedule.trace(torch.device("cpu"))[1] == READS_VALUES
+        ):
             raise cannot_capture(
                 f"the schedule of {row.name!r} reads its count as a Python number",
                 "Write it with tensor operations.",
             )
-
-
-def _reads_a_value(schedule: Any) -> bool:
-    try:
-        schedule(torch.zeros((), dtype=torch.int64, device="meta"))
-    except RuntimeError as error:
-        return "item()" in str(error)
-    return False

@@ -15,14 +15,14 @@ _ALIGNMENT = 16
 Form: TypeAlias = tuple[tuple[int, ...], torch.dtype]
 
 
-class Part(NamedTuple):
+class ShardedTensor(NamedTuple):
     """One tensor of a leaf, as all ranks hold it together."""
 
     shape: torch.Size
     placements: Sequence[Any]
 
 
-class Whole(NamedTuple):
+class ShardedLeaf(NamedTuple):
     """A sharded leaf as all ranks hold it together."""
 
     shape: torch.Size
@@ -30,23 +30,23 @@ class Whole(NamedTuple):
     sharding: Sharding
     state_shapes: Mapping[str, torch.Size]
 
-    def parts(self, keys: Sequence[str]) -> list[Part]:
+    def tensors(self, keys: Sequence[str]) -> list[ShardedTensor]:
         """Any key but those of the state stands for a tensor like the parameter."""
         shapes = [self.state_shapes.get(key, self.shape) for key in keys]
-        return [Part(shape, placements_for(shape, self)) for shape in shapes]
+        return [ShardedTensor(shape, placements_for(shape, self)) for shape in shapes]
 
 
-def can_have_owners(whole: Whole) -> bool:
+def can_have_owners(leaf: ShardedLeaf) -> bool:
     from torch.distributed.tensor import Shard
 
-    axes = whole.sharding.axes
-    return len(axes) == 1 and type(whole.placements[axes[0]]) is Shard
+    axes = leaf.sharding.axes
+    return len(axes) == 1 and type(leaf.placements[axes[0]]) is Shard
 
 
 class ByOwners:
     """The leaves of a batch are dealt out to the ranks, in one collective each way."""
 
-    counts = True  # whether this rank's sums are to be added in
+    counts = True  # Whether this rank's sums are to be added in.
 
     def __init__(self, sharding: Sharding) -> None:
         mesh, (self._axis,) = sharding
@@ -58,12 +58,12 @@ class ByOwners:
         ends = [-(-count * rank // self.takers) for rank in range(self.takers + 1)]
         return list(itertools.starmap(range, itertools.pairwise(ends)))
 
-    def _axis_of(self, part: Part) -> int | None:
+    def _axis_of(self, part: ShardedTensor) -> int | None:
         placement = part.placements[self._axis]
         return None if placement.is_replicate() else int(placement.dim)
 
-    def _shard_shapes(self, part: Part) -> list[tuple[int, ...]]:
-        """Each rank's, as `torch.chunk` cuts."""
+    def _shard_shapes(self, part: ShardedTensor) -> list[tuple[int, ...]]:
+        """Each rank's, as `torch.chunk` splits."""
         shape, axis = part.shape, self._axis_of(part)
         if axis is None:
             return [tuple(shape)] * self.takers
@@ -72,7 +72,7 @@ class ByOwners:
         return [(*shape[:axis], size, *shape[axis + 1 :]) for size in sizes]
 
     def gather(
-        self, shards: Sequence[Sequence[Tensor]], parts: Sequence[Sequence[Part]]
+        self, shards: Sequence[Sequence[Tensor]], parts: Sequence[Sequence[ShardedTensor]]
     ) -> dict[int, list[Tensor]]:
         """From each leaf's shards, the whole tensors of this rank's leaves, by their places."""
         dealt = self._dealt(len(shards))
@@ -97,18 +97,18 @@ class ByOwners:
     def scatter(
         self,
         wholes: Mapping[int, Sequence[Tensor]],
-        parts: Sequence[Sequence[Part]],
+        parts: Sequence[Sequence[ShardedTensor]],
         dtypes: Sequence[torch.dtype],
         device: torch.device,
     ) -> list[list[Tensor]]:
         """The opposite of `gather`."""
-        cut = [
-            self._cut(whole, part)
+        split = [
+            self._split(whole, part)
             for i, own in wholes.items()
             for whole, part in zip(own, parts[i], strict=True)
         ]
         received = self._exchanged(
-            [[shards[rank] for shards in cut] for rank in range(self.takers)],
+            [[shards[rank] for shards in split] for rank in range(self.takers)],
             [
                 [
                     (self._shard_shapes(part)[self._rank], dtype)
@@ -121,7 +121,7 @@ class ByOwners:
         shards = (shard.to(device).detach() for own in received for shard in own)
         return [[next(shards) for _ in dtypes] for _ in parts]
 
-    def _cut(self, whole: Tensor, part: Part) -> Sequence[Tensor]:
+    def _split(self, whole: Tensor, part: ShardedTensor) -> Sequence[Tensor]:
         axis = self._axis_of(part)
         if axis is None:
             return [whole] * self.takers
@@ -142,7 +142,7 @@ class ByOwners:
 def _in_one_buffer(
     forms: Sequence[Sequence[Form]], device: str
 ) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-    """Bytes for each rank's tensors: the buffer, each rank's share of it, and the tensors."""
+    """Bytes for each rank's tensors: the buffer, its size for each rank, and the tensors."""
 
     def size_of(form: Form) -> int:
         return math.prod(form[0]) * form[1].itemsize
@@ -164,11 +164,11 @@ class Everyone:
         self.counts = not any(self._mesh.get_local_rank(axis) for axis in sharding.axes)
 
     def gather(
-        self, shards: Sequence[Sequence[Tensor]], parts: Sequence[Sequence[Part]]
+        self, shards: Sequence[Sequence[Tensor]], parts: Sequence[Sequence[ShardedTensor]]
     ) -> dict[int, list[Tensor]]:
         from torch.distributed.tensor import DTensor
 
-        def whole(shard: Tensor, part: Part) -> Tensor:
+        def whole(shard: Tensor, part: ShardedTensor) -> Tensor:
             shape, stride = part.shape, torch.empty(part.shape, device="meta").stride()
             joined = DTensor.from_local(
                 shard.contiguous(), self._mesh, part.placements, shape=shape, stride=stride
@@ -180,13 +180,13 @@ class Everyone:
     def scatter(
         self,
         wholes: Mapping[int, Sequence[Tensor]],
-        parts: Sequence[Sequence[Part]],
+        parts: Sequence[Sequence[ShardedTensor]],
         dtypes: Sequence[torch.dtype],
         device: torch.device,
     ) -> list[list[Tensor]]:
         from torch.distributed.tensor import distribute_tensor
 
-        def shard(whole: Tensor, part: Part) -> Tensor:
+        def shard(whole: Tensor, part: ShardedTensor) -> Tensor:
             split = distribute_tensor(whole, self._mesh, part.placements, src_data_rank=None)
             return split.to_local().to(device)
 

@@ -1,172 +1,171 @@
-"""The engine's passes over memory. Stages wait for a sum or the end, and then run fused."""
+"""The engine's executor: it makes the passes of each step, by a script that it records once."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._plan.plain_formats import call_compressed
-from .._rule.random_bits import RANDOM_KEY
-from .._rule.ways import Way
-from .._step.program import Visit
-from .._step.pure_executor import after_plain
-from .._trees.pairs import as_pairs
-from .._trees.shards import as_shard_of, local
-from .._trees.structure import map_tensors
-from .blocks import GradsByLeaf
-from .jobs import Job, JobMaker, sums_of
-from .kernel import Call, Finish, Piece, Results, changes_in
-from .layout import Layout
-from .worker import Worker
+from .._compat.devices import as_device_tensor
+from .._compat.torch_private import is_traced
+from .._plan.plan import Plan
+from .._rule.formula import Formula, formula_of
+from .._rule.objective import LOSS
+from .._rule.variables import Variables
+from .backends.sections import Path
+from .backup import Backup
+from .gradients import Loaded
+from .hypers import HyperVector, schedule_formulas
+from .jobs import Mode
+from .kernel import TARGET, Piece
+from .layout import make_layout
+from .recording import Answer, Recording, Report, StepInputs
+from .script import Script
+from .sparse_step import SparseStep
+from .storage import Storage, shards_of
+from .worker import PlainInputs, StepContext, Worker
 
 
-class PlainInputs(NamedTuple):
-    """What only plain functions need at a step."""
+class SamPhase(NamedTuple):
+    """Where a call stands in a step with SAM. The defaults are those of any other step."""
 
-    params: Sequence[Tensor]
-    states: Mapping[str, Any]
-    extras: Mapping[str, Any]
-
-
-class Waiting:
-    """For each kind of block, the stages that its pieces have not yet been through."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self.visits: list[list[Visit]] = [[] for _ in layout.kinds]
-
-    def add(self, visit: Visit) -> None:
-        for k in self._layout.kinds_at[visit.stage.position]:
-            self.visits[k].append(visit)
-
-    def up_to(self, visit: Visit) -> dict[int, list[Visit]]:
-        """What the pass for this stage's sums runs."""
-        return {k: [*self.visits[k], visit] for k in self._layout.kinds_at[visit.stage.position]}
-
-    def at_the_end(self, finish: Finish) -> dict[int, list[Visit]]:
-        """What the last pass runs."""
-        ascent = self._layout.plan.ascent
-        if finish == "perturb" and ascent is not None:
-            return {k: self.visits[k] for k in self._layout.kinds_at[ascent.position]}
-        return dict(enumerate(self.visits))
-
-    def has(self, k: int, way: Way) -> bool:
-        uses = self._layout.uses[k]
-        return any(uses[visit.stage.position].verdict.way is way for visit in self.visits[k])
+    perturbs: bool = False  # True for the first pass.
+    # The first pass saves the weights here. If the step gets it, large leaves are still moved.
+    backup: Backup | None = None
+    was_open: Mapping[int, Tensor] = {}  # The gates' answers in the first pass, by position.
 
 
-class FusedExecutor:
-    """One in-place pass of any chain, made by the engine. It writes nothing before `finish`.
+class Executed(NamedTuple):
+    """What the passes of a step leave besides the leaves' tensors."""
 
-    A fused stage is cheap and gives the same result each time, so it runs again for each later
-    sum, and needs no memory. Any other stage runs once, and its results are kept until the end.
-    """
+    report: Report
+    plain_states: Mapping[str, Any]
+    values: object  # All that the replays of a CUDA graph would read.
+
+
+class Executor:
+    """All that follows from the formulas of a plan: the layout, and the scripts over it."""
 
     def __init__(
-        self,
-        layout: Layout,
-        maker: JobMaker,
-        worker: Worker,
-        grads: GradsByLeaf,
-        saves_state: bool,
-        plain: PlainInputs,
+        self, plan: Plan, compiled: bool, rate_metrics: bool, before: "Executor | None" = None
     ) -> None:
-        self._layout, self._maker, self._worker, self._grads = layout, maker, worker, grads
-        self._saves_state, self._plain = saves_state, plain
-        self.plain_states = dict(plain.states)
-        self._waiting = Waiting(layout)
-        self._state_writes: list[Call] = []  # of the stages that the pieces have been through
-        # By bundle and piece, the updates that a comparison in a later kernel is going to read.
-        self._remembered: dict[tuple[int, int], dict[str, Tensor]] = {}
-
-    def apply(self, visit: Visit) -> None:
-        self._waiting.add(visit)
-
-    def measure(self, visit: Visit) -> Sequence[Tensor]:
-        layout, waiting = self._layout, self._waiting
-        eager = range(len(layout.kinds)) if layout.in_order else ()
-        self._run_once(
-            [k for k in eager if waiting.has(k, Way.EAGER)]
-            + [k for k in layout.kinds_at[visit.stage.position] if waiting.has(k, Way.WHOLE)]
-        )
-        partials = self._worker.measure(self._maker.jobs(waiting.up_to(visit), "measure"))
-        return sums_of(layout, visit.stage, partials).unbind()
-
-    def _run_once(self, kinds: Sequence[int]) -> None:
-        """Take these kinds, whose blocks are whole leaves, through their waiting stages."""
-        visits = {k: self._waiting.visits[k] for k in kinds}
-        jobs = self._maker.jobs(visits, "keep" if self._saves_state else "emit")
-        for (job, _), results in zip(jobs, self._worker.results(jobs), strict=True):
-            pieces = self._worker.pieces[job.bundle]
-            for i, piece, update, changes in self._taken_in(job, results):
-                pieces[i] = self._recalling(job.bundle, i, piece._replace(grad=update))
-                for key, new in changes.items():
-                    write: Any = functools.partial(piece.state[key].copy_, new)
-                    self._state_writes.append(write)
-        for k in kinds:
-            self._waiting.visits[k] = []
-
-    def _taken_in(
-        self, job: Job, results: Results
-    ) -> Iterator[tuple[int, Piece, Tensor, dict[str, Tensor]]]:
-        """Each present piece with its place, update and new state. It notes what is remembered."""
-        pieces = self._worker.pieces[job.bundle]
-        present = [(i, piece) for i, piece in enumerate(pieces) if piece is not None]
-        for (i, piece), (update, *rest) in zip(present, results, strict=True):
-            changes = changes_in(job.spec, job.keys, piece, rest)
-            for key in job.spec.still_remembered:
-                self._remembered.setdefault((job.bundle, i), {})[key] = changes.pop(key)
-            yield i, piece, update, changes
-
-    def _recalling(self, bundle: int, place: int, piece: Piece) -> Piece:
-        remembered = self._remembered.get((bundle, place))
-        return piece._replace(state={**piece.state, **remembered}) if remembered else piece
-
-    def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
-        layout, stage = self._layout, visit.stage
-        plan, leaves, params = layout.plan, layout.plan.leaves, self._plain.params
-        params = list(map(as_pairs, params)) if plan.complex_leaves else params
-        updates = self._emit()
-        given: list[Any] = [
-            u if u is None else as_shard_of(u, params[i]) for i, u in enumerate(updates)
+        """`before` is the executor that this one replaces, because it has become stale."""
+        self.compiled, self._rate_metrics = compiled, rate_metrics
+        if before is None:
+            formulas = [list(map(formula_of, stage.variants)) for stage in plan.stages]
+            schedules = schedule_formulas(plan)
+        else:
+            formulas = [list(map(Formula.renewed, own)) for own in before.formulas]
+            schedules = {key: own.renewed() for key, own in before.hypers.schedules.items()}
+        self.formulas: list[list[Formula]] = formulas
+        self.hypers: HyperVector = HyperVector(plan, schedules)
+        shards = shards_of(plan, plan.leaves.tensors)
+        self.layout = make_layout(plan.in_pairs(), formulas, shards, compiled)
+        watched = [
+            own.variables[key] for each in formulas for own in each for key in ("leaf", "scalar")
         ]
-        old_state, keys = self.plain_states.get(stage.plain_key, ()), visit.values.get(RANDOM_KEY)
-        returned, state = call_compressed(
-            stage, leaves, given, old_state, params, self._plain.extras, tree_on, keys
+        watched += [schedule.variables for schedule in schedules.values()]
+        self._changed = Variables.any_changed(watched)
+        self._default_dtype = torch.get_default_dtype()
+        self._scripts: dict[Hashable, Script] = {}
+        self._flags: dict[str, tuple[Sequence[bool], Tensor]] = {}
+
+    def is_stale(self) -> bool:
+        """Whether something has changed that the graphs have taken for a constant."""
+        return self._changed() or torch.get_default_dtype() != self._default_dtype
+
+    def fastest_path(self) -> Path:
+        """Whoever traces a step must see its scalars as tensors, so a CPU then goes a GPU's way."""
+        return Path.COMPILED if self.compiled else Path.FOREACH if is_traced() else Path.IN_PLACE
+
+    def run(
+        self,
+        storage: Storage,
+        loaded: Loaded,
+        plain: PlainInputs,
+        phase: SamPhase,
+        only: Sequence[bool] | None,
+        sparse: SparseStep | None,
+    ) -> Executed:
+        layout, (perturbs, backup, was_open) = self.layout, phase
+        given = self._inputs(storage, loaded, plain, only, was_open)
+        fusing = () if perturbs else layout.torch_fused.items()
+        fused = frozenset([b for b, own in fusing if own.serves(self.hypers, given.hypers)])
+        mode = Mode(perturbs, backup is not None and not perturbs, fused)
+        context = StepContext(
+            loaded.grads,
+            plain,
+            self.hypers,
+            storage.scalars,
+            perturbs,
+            backup if perturbs else None,
+            sparse,
         )
-        # Copies, because the functions may have returned parameters, which are about to change.
-        if self._saves_state and stage.plain_key in self.plain_states:
-            self.plain_states[stage.plain_key] = map_tensors(torch.clone, state)
-        for i, new in returned.items():
-            returned[i] = None if new is None else local(new, params[i]).clone()
-        present = [None if self._grads[i] is None else update for i, update in enumerate(updates)]
-        self._grads, remaining = after_plain(plan, present, returned, visit.on)
-        self._worker.pieces = [
-            [p and self._recalling(b, i, p) for i, p in enumerate(own.pieces(self._grads, True))]
-            for b, own in enumerate(layout.bundles)
-        ]
-        return remaining
+        worker = Worker(layout, self.fastest_path(), self._pieces(loaded, phase), context)
+        key: Hashable = mode, given.form()
+        answers, inputs, report = list[Answer](), given.flat(), None
+        while report is None:
+            script = self._scripts.get(key)
+            if script is None:
+                recording = Recording(
+                    layout, self.formulas, self.hypers, mode, self._rate_metrics, given, answers
+                )
+                script = self._scripts[key] = Script(
+                    recording, len(answers), given.has_grad is not None
+                )
+            if loaded.one_graph and script.is_whole_step:
+                if backup is not None:
+                    singles = [bundle for bundle in layout.perturbed() if not bundle.packed]
+                    backup.save(
+                        [w for own in singles for block in own.blocks for w in block.weights()]
+                    )
+                report = script.run_as_one_graph(inputs, worker)
+            elif (report := script.run(inputs, worker, answers)) is None:
+                forms = [
+                    (k, x.shape, x.stride(), x.dtype, x.device) for k, x in answers[-1].items()
+                ]
+                key = key, len(answers), *forms
+        return Executed(report, worker.plain_states, (inputs, worker.values))
 
-    def _emit(self) -> list[Tensor | None]:
-        """Each leaf's update after the waiting stages, in new memory."""
-        layout, waiting, kinds = self._layout, self._waiting, range(len(self._layout.kinds))
-        self._run_once([k for k in kinds if waiting.has(k, Way.WHOLE) or waiting.has(k, Way.EAGER)])
-        visits, self._waiting = dict(enumerate(waiting.visits)), Waiting(layout)
-        if self._saves_state:
-            for job, table in self._maker.jobs(visits, "state"):
-                self._state_writes += self._worker.calls(job, table) if job.keys else []
-        updates: list[Tensor | None] = [None] * len(layout.plan.leaves.names)
-        jobs = self._maker.jobs(visits, "emit")
-        for (job, _), results in zip(jobs, self._worker.results(jobs), strict=True):
-            found = {i: update for i, _, update, _ in self._taken_in(job, results)}
-            emitted = [found.get(i) for i in range(len(self._worker.pieces[job.bundle]))]
-            for i, update in layout.bundles[job.bundle].unpack(emitted):
-                updates[i] = update
-        return updates
+    def _inputs(
+        self,
+        storage: Storage,
+        loaded: Loaded,
+        plain: PlainInputs,
+        only: Sequence[bool] | None,
+        was_open: Mapping[int, Tensor],
+    ) -> StepInputs:
+        present, rows, has_grad, is_dense = loaded.present, loaded.rows, None, None
+        if rows:
+            present = [own or i in rows for i, own in enumerate(present)]
+            is_dense = self._uploaded("is_dense", [i not in rows for i in range(len(present))])
+        # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
+        if self.compiled or not loaded.complete:
+            has_grad = self._uploaded("has_grad", present)
+        needs_only = only is not None and self.layout.plan.runs_without_grads
+        taken = self._uploaded("only", only) if needs_only and only else None
+        vector, loss = self.hypers.current(storage.scalars), plain.extras.get(LOSS)
+        return StepInputs(vector, has_grad, taken, loss, is_dense, storage.scalars, was_open)
 
-    def finish(self, finish: Finish, hypers: Tensor) -> None:
-        """Make the writes."""
-        jobs = self._maker.jobs(self._waiting.at_the_end(finish), finish)
-        self._worker.finish(jobs, hypers, self._state_writes)
+    def _uploaded(self, name: str, flags: Sequence[bool]) -> Tensor:
+        """The flags on the device. They are the same tensor for as long as they do not change."""
+        if name not in self._flags or self._flags[name][0] != flags:
+            self._flags[name] = flags, as_device_tensor(flags, self.layout.plan.device, torch.bool)
+        return self._flags[name][1]
+
+    def _pieces(self, loaded: Loaded, phase: SamPhase) -> dict[Any, list[Piece | None]]:
+        layout, stepped = self.layout, None if loaded.complete else loaded.stepped
+        pieces = {bundle: bundle.pieces(loaded.grads, stepped) for bundle in layout.bundles}
+        for bundle in layout.bundles if len(loaded.packs) < len(layout.packs) else ():
+            if bundle.packed:
+                packs = [pack for pack in bundle.blocks if pack.partials]
+                pairs = zip(packs, pieces[bundle], strict=True)
+                pieces[bundle] = [piece if pack in loaded.packs else None for pack, piece in pairs]
+        if phase.backup is not None and not phase.perturbs:
+            saved = phase.backup.copies
+            for bundle in [bundle for bundle in layout.perturbed() if not bundle.packed]:
+                pieces[bundle] = [
+                    Piece(grad, saved[param], {**state, TARGET: param}, row)
+                    for grad, param, state, row, _ in filter(None, pieces[bundle])
+                ]
+        return pieces

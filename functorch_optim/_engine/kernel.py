@@ -1,7 +1,9 @@
-"""The one kernel: a list of rules, composed over one piece of memory."""
+"""A kernel: the formulas of several stages, composed over one piece of memory."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,70 +11,103 @@ from torch import Tensor
 from .._compat.inductor import computed_once
 from .._compat.torch_private import inside_func_transform
 from .._rule.formats import Format
-from .._rule.leaf_step import Place, advance_stored, as_seen, moved_along
+from .._rule.formula import LeafFormula
+from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import promote, working_dtype
 from .._rule.random_bits import positions_in
 from .._rule.rule import INCOMING, advance_leaf
 from .._rule.scalars import Scalars
-from .._rule.ways import Verdict
 
-# "measure" returns the last rule's partial sums. "emit" returns the update, and "keep" also each
-# new state tensor. "state" writes the state, "feed" also returns the update, "step" writes the
-# state and the parameter, and "perturb" writes the parameter and the ascent's scratch. The results
-# of "emit" and "keep" end with the updates that are `still_remembered`.
-Finish: TypeAlias = Literal["measure", "emit", "keep", "state", "feed", "step", "perturb"]
+Output: TypeAlias = Literal["sums", "update", "state", "scratch", "param"]
+NOTHING = frozenset[Output]()
+SUMS, UPDATE = frozenset[Output](["sums"]), frozenset[Output](["update"])
+STATE, SCRATCH = frozenset[Output](["state"]), frozenset[Output](["scratch"])
+PARAM = frozenset[Output](["param"])
+
+# Besides the rules' state, a piece may have operands under these keys.
+SCRATCH_PREFIX = "scratch/"  # It begins the key of a scratch tensor, which all stages share.
+START = "start/"  # The position of the first element in its leaf, or that of each row's.
+OWNER, FILL = "owner/", "fill/"  # For each row of a pack: its leaf, and its real elements.
+TARGET = "target/"  # Where the new weights go, if `param` is SAM's copy of the old ones.
 
 
-class Link(NamedTuple):
-    """A rule in a kernel, and where its inputs are."""
+class KernelStage(NamedTuple):
+    """A stage's formula, and where a kernel finds its arguments."""
 
-    verdict: Verdict
-    columns: tuple[tuple[str, int], ...]  # each scalar's column in the table
-    slots: tuple[tuple[str, int], ...]  # each state tensor's place among the operands
-    on: int | None  # the columns of the visit's two flags
-    passes: int | None
-    format: Format | None = None
-    residual: int | None = None  # the operand that it sees added to the weights
-    anchors: tuple[int, ...] = ()  # the operands that move along with its rounding
-    surely_on: bool = False  # whether a piece for which `on` is off is left out of the call
-    remembers: str | None = None  # these two are the stage's
-    recalls: str | None = None
-    needs_whole: bool = False  # whether the leaves are shards, on which the rule cannot run
+    formula: LeafFormula
+    state: tuple[tuple[str, str], ...]  # Each entry's key for the rule, and its key in a piece.
+    format: Format | None
+    residual: str | None  # The key of the operand that the rule sees added to the weights.
+    anchors: tuple[str, ...]  # The keys of the operands that move along with its rounding.
+    remembers: str | None  # These two are the stage's own.
+    recalls: str | None
+    needs_gather: bool  # Whether the leaves are shards, on which the rule cannot run.
+    # The layout leaves the rest to each job.
+    columns: tuple[tuple[str, int], ...] = ()  # Each scalar's column in the table.
+    on: int | None = None  # The columns of the two flags in `StageInputs`.
+    passes: int | None = None
+    surely_on: bool = False  # Whether a piece for which `on` is off is left out of the call.
 
     @property
-    def written_slots(self) -> list[int]:
-        return [*[slot for _, slot in self.slots], *self.anchors]
+    def draws(self) -> bool:
+        return self.format is not None or self.formula.rule.needs_uniform
+
+    @property
+    def written_keys(self) -> list[str]:
+        return [*[key for _, key in self.state], *self.anchors]
 
 
-class KernelSpec(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class KernelSpec:
     """All that a kernel's code depends on. Whatever changes between steps is in its table."""
 
-    links: tuple[Link, ...]
-    finish: Finish
-    origin: int | None = None  # the operand that holds the weights, while `param` is perturbed
-    start: int | None = None  # that with the position of the first element, or of each row's
-    recalled: tuple[tuple[str, int], ...] = ()  # those with the updates `remembered_earlier`
+    stages: tuple[KernelStage, ...]
+    returns: frozenset[Output]  # With "sums", the last stage measures and does not update.
+    writes: frozenset[Output]
+    packed: bool = False
+    sums_by_row: bool = False  # Whether a sum comes back as a vector, and not as a number.
+    has_target: bool = False
+
+    def narrowed(
+        self, stages: Sequence[KernelStage], returns: frozenset[Output], writes: frozenset[Output]
+    ) -> "KernelSpec":
+        """A kernel over the same pieces that does only some of this one's work."""
+        has_target = self.has_target and "param" in writes
+        return KernelSpec(tuple(stages), returns, writes, self.packed, self.sums_by_row, has_target)
+
+    def without_writes(self) -> "KernelSpec":
+        """A kernel that returns all that this one needs for its writes."""
+        state = STATE if (self.returns | self.writes) & (STATE | SCRATCH) else NOTHING
+        return self.narrowed(self.stages, self.returns & SUMS or UPDATE | state, NOTHING)
+
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The keys of all operands besides the gradient and the parameter."""
+        keys = [key for stage in self.stages for key in (*stage.written_keys, stage.residual)]
+        remembered = [stage.remembers for stage in self.stages]
+        keys += [stage.recalls for stage in self.stages if stage.recalls not in remembered]
+        keys += [START] * any(stage.draws for stage in self.stages)
+        keys += [OWNER, FILL] * self.packed + [TARGET] * self.has_target
+        return tuple(dict.fromkeys(filter(None, keys)))
+
+    @functools.cached_property
+    def passed_on(self) -> list[str]:
+        """The keys of the updates that a comparison in a later kernel needs from this one."""
+        recalled = [stage.recalls for stage in self.stages]
+        remembered = [stage.remembers for stage in self.stages if "update" in self.returns]
+        return [key for key in remembered if key is not None and key not in recalled]
 
     @property
-    def remembered_earlier(self) -> list[str]:
-        """The keys of the updates that its comparisons need from an earlier kernel."""
-        own = [link.remembers for link in self.links]
-        return [link.recalls for link in self.links if link.recalls and link.recalls not in own]
-
-    @property
-    def still_remembered(self) -> list[str]:
-        """The keys of the updates that a later kernel's comparisons need from this one."""
-        own = [link.recalls for link in self.links]
-        return [
-            each.remembers for each in self.links if each.remembers and each.remembers not in own
-        ]
+    def sum_count(self) -> int:
+        return len(self.stages[-1].formula.rule.sums)
 
 
-class Rows(NamedTuple):
-    """How a pack's rows belong to leaves."""
+class PackedLeaves(NamedTuple):
+    """The leaves of a pack that a pass steps, for a rule that takes them one by one."""
 
-    owner: Tensor  # each row's leaf
-    fill: Tensor  # how many of each row's elements are real
+    leaves: Sequence[int]
+    split: Callable[[Tensor], list[Tensor]]  # It gives their views of a tensor like the pack.
+    first_rows: Sequence[int]
 
 
 class Piece(NamedTuple):
@@ -81,200 +116,196 @@ class Piece(NamedTuple):
     grad: Tensor
     param: Tensor
     state: Mapping[str, Tensor]
-    row: int  # a leaf's row in the table
-    rows: Rows | None = None  # a pack's
+    row: int = 0  # A leaf's row in the table.
+    packed: PackedLeaves | None = None
+
+    def operands(self, keys: Sequence[str]) -> list[Tensor]:
+        return [self.grad, self.param, *[self.state[key] for key in keys]]
+
+    def after(self, result: "Result") -> "Piece":
+        """The piece as the next kernel gets it."""
+        if result.update is None:
+            return self
+        return Piece(result.update, self.param, {**self.state, **result.remembered}, *self[3:])
 
 
-class Style(NamedTuple):
-    """What a backend must know of a bundle's pieces."""
-
-    on_cpu: bool
-    flat: bool  # fused leaves, which any elementwise operation may take: no pack, no whole leaf
-    by_row: bool  # whether a sum comes back as one partial sum a row, and not as a number
-    side_by_side: int  # how many pieces a compiled call takes, if the table has a row for each
-    in_blocks: bool  # whether its leaves come in rows of one block, for the sake of int8 state
-    batch_size: int  # how many values an uncompiled call may take, which bounds its temporaries
+def piece_of(operands: Sequence[Tensor], keys: Sequence[str], row: int = 0) -> Piece:
+    """The opposite of `Piece.operands`."""
+    return Piece(operands[0], operands[1], dict(zip(keys, operands[2:], strict=True)), row)
 
 
-Results: TypeAlias = Sequence[Sequence[Tensor]]  # for each piece, what `run_kernel` returns
-Call: TypeAlias = Callable[[], Results]
-Batches: TypeAlias = Sequence[Sequence[Piece]]
-Spare: TypeAlias = dict[Hashable, Tensor]  # memory that all calls of a step may use in turn
+class Result(NamedTuple):
+    """What a kernel returns for one piece."""
+
+    update: Tensor | None = None
+    state: Mapping[str, Tensor] = {}  # Only the entries that have changed.
+    remembered: Mapping[str, Tensor] = {}
+    sums: Sequence[Tensor] = ()
+
+    def of(self, i: int) -> "Result":
+        """One piece's result, out of one that has a list or a stack in the place of each tensor."""
+        return Result(
+            None if self.update is None else self.update[i],
+            {key: own[i] for key, own in self.state.items()},
+            {key: own[i] for key, own in self.remembered.items()},
+            [own[i] for own in self.sums],
+        )
 
 
-class Kernel(Protocol):
-    """A spec as one backend runs it. It keeps no operand, so it can serve step after step."""
+Batch: TypeAlias = Sequence[Piece]
+Call: TypeAlias = Callable[[], Sequence[Result]]
+# Memory for temporaries that all calls of a step use in turn, so no result in it may be kept.
+Buffers: TypeAlias = dict[Hashable, Tensor]
 
-    def batches(self, pieces: Sequence[Piece]) -> Batches:
+
+class Kernel:
+    """A spec as one backend runs it. This base class runs it operation by operation.
+
+    A kernel keeps no operand, so it can serve step after step.
+    """
+
+    def __init__(self, spec: KernelSpec, batch_size: int = 0) -> None:
+        """`batch_size` bounds the elements of one call, and so its temporaries."""
+        self.spec, self._batch_size = spec, batch_size
+
+    def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         """The pieces in their order, divided into what one call takes."""
+        batches: list[list[Piece]] = []
+        filled = self._batch_size + 1
+        for piece in pieces:
+            filled += piece.param.numel()
+            if filled > self._batch_size:
+                batches.append([])
+                filled = piece.param.numel()
+            batches[-1].append(piece)
+        return batches
 
-    def calls(self, table: Tensor, batches: Batches, spare: Spare) -> list[Call]:
+    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
         """A call for each batch, still to be made."""
+        return [functools.partial(self._run, table, batch) for batch in batches]
 
+    def results(self, table: Tensor, pieces: Sequence[Piece]) -> list[Result]:
+        return [own for call in self.calls(table, self.batches(pieces), None) for own in call()]
 
-Backend: TypeAlias = Callable[[KernelSpec, Style, tuple[str, ...], frozenset[int]], Kernel]
-"""Also takes the keys of the state operands, and the columns that all pieces share."""
-
-
-def batches_of(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
-    """Runs of pieces with at most `size` values, or of one larger piece."""
-    batches: list[list[Piece]] = []
-    filled = size + 1
-    for piece in pieces:
-        filled += piece.param.numel()
-        if filled > size:
-            batches.append([])
-            filled = piece.param.numel()
-        batches[-1].append(piece)
-    return batches
-
-
-def measures_a_norm(links: Sequence[Link], finish: Finish) -> bool:
-    """Whether a kernel only sums the squares of the gradient."""
-    rule = links[0].verdict.rule if finish == "measure" and len(links) == 1 else None
-    return rule is not None and rule._is_builtin and rule._measures_norm()
-
-
-def row_of(table: Tensor, piece: Piece) -> Tensor:
-    """What `run_kernel` takes of a job's table for this piece."""
-    return table if table.ndim == 1 or piece.rows is not None else table[piece.row]
+    def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
+        return [run_kernel(self.spec, table, piece) for piece in batch]
 
 
 def run_kernel(
     spec: KernelSpec,
     table: Tensor,
-    rows: Rows | None,
-    grad: Tensor,
-    param: Tensor,
-    state: Sequence[Tensor],
-    by_row: bool,
-) -> list[Tensor]:
-    """`table` holds the scalars: one row, or every leaf's row for a pack."""
-    one_row = rows is None or table.ndim == 1
-    columns = table.unbind() if rows is None or one_row else table[rows.owner][..., None].unbind(1)
-    results = run_links(spec, columns, grad, param, state, rows)
-    if spec.finish != "measure":
-        return results
-    on = spec.links[-1].on
-    flag = None if on is None else (columns[on] if one_row else columns[on][:, 0]) > 0
-    return [_total(terms, flag, rows, by_row).to(table.dtype) for terms in results]
+    piece: Piece,
+    composed: Callable[[Sequence[Tensor], Piece], Result] | None = None,
+) -> Result:
+    """The table has a row of scalars for each leaf, or is one row. `composed` may be a graph."""
+    per_row = spec.packed and table.ndim > 1
+    if per_row:
+        columns = table[piece.state[OWNER]][..., None].unbind(1)
+    else:
+        columns = (table if table.ndim == 1 else table[piece.row]).unbind()
+    result = compose(spec, columns, piece) if composed is None else composed(columns, piece)
+    if "sums" not in spec.returns:
+        return result
+    on, sums = spec.stages[-1].on, []
+    for terms in result.sums:
+        terms = torch.where(_is_real(piece), terms, 0.0) if spec.packed else terms
+        total = terms.sum(1) if spec.sums_by_row else terms.sum()
+        if on is not None:
+            total = torch.where((columns[on][:, 0] if per_row else columns[on]) > 0, total, 0.0)
+        sums.append(total.to(table.dtype))
+    return Result(sums=sums)
 
 
-def run_links(
-    spec: KernelSpec,
-    columns: Sequence[Tensor],
-    grad: Tensor,
-    param: Tensor,
-    state: Sequence[Tensor],
-    rows: Rows | None = None,
-) -> list[Tensor]:
-    """All of a kernel but its sums: "measure" returns the terms."""
-    origin = param if spec.origin is None else state[spec.origin]
-    dtype = working_dtype(param.dtype)
-    update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(origin)
-    place = None if spec.start is None else _place(spec, state[spec.start], update, rows)
-    new_state: dict[int, Tensor] = {}
-    remembered = {key: state[slot] for key, slot in spec.recalled}
-    for i, link in enumerate(spec.links):
-        rule, following = link.verdict.rule, spec.links[i + 1 : i + 2]
-        s = Scalars({name: columns[column] for name, column in link.columns})
-        held = {name: state[slot] for name, slot in link.slots}
-        if link.remembers is not None:
-            remembered[link.remembers] = update
-        if link.recalls is not None:
-            held[INCOMING] = remembered[link.recalls]
-        seen = origin if rule.raw_param else weights
-        seen = seen if link.residual is None else seen + state[link.residual]
-        if not following and spec.finish == "measure":
-            if place is not None:
-                held, s = as_seen(rule, link.format, update, held, s, place)
-            return list(rule.measure(update, held, seen, s))
-        on, given = None if link.on is None else columns[link.on] > 0, update
-        if place is None:
+def compose(spec: KernelSpec, columns: Sequence[Tensor], piece: Piece) -> Result:
+    """All of a kernel but adding up: the result's `sums` are still the terms."""
+    grad, param, state, dtype = *piece[:3], working_dtype(piece.param.dtype)
+    update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(param)
+    positions = _positions(spec, piece) if START in spec.keys else None
+    new_state: dict[str, Tensor] = {}
+    remembered: dict[str, Tensor] = {}
+    for i, stage in enumerate(spec.stages, start=1):
+        rule, following = stage.formula.rule, spec.stages[i : i + 1]
+        s = Scalars({name: columns[column] for name, column in stage.columns})
+        held = {name: state[key] for name, key in stage.state}
+        if stage.remembers is not None:
+            remembered[stage.remembers] = update
+        if stage.recalls is not None:
+            held[INCOMING] = {**state, **remembered}[stage.recalls]
+        seen = param if rule.raw_param else weights
+        seen = seen if stage.residual is None else seen + state[stage.residual]
+        if not following and "sums" in spec.returns:
+            if positions is not None:
+                held, s = as_seen(rule, stage.format, update, held, s, positions)
+            return Result(sums=list(rule.measure(update, held, seen, s)))
+        on, given = None if stage.on is None else columns[stage.on] > 0, update
+        if positions is None:
             update, changed = advance_leaf(rule, given, held, seen, s, on)
         else:
-            arguments = given, held, seen, s
-            update, changed = advance_stored(
-                rule, link.format, arguments, on, place, link.surely_on
-            )
-        if link.anchors:
-            anchors = {slot: new_state.get(slot, state[slot]) for slot in link.anchors}
+            arguments = rule, stage.format, (given, held, seen, s), on
+            update, changed = advance_stored(*arguments, positions, stage.surely_on)
+        if stage.anchors:
+            anchors = {key: new_state.get(key, state[key]) for key in stage.anchors}
             new_state.update(moved_along(anchors, given, update, on))
-        if link.passes is not None and not (following and _masks_too(following[0], link.passes)):
-            update = torch.where(columns[link.passes] > 0, update, 0.0)
-        for name, slot in link.slots:
-            if name in changed and (spec.finish != "perturb" or name in rule.scratch_keys):
-                new_state[slot] = changed[name]
-    passed_on = spec.still_remembered if spec.finish in ("emit", "keep") else []
-    for_later = [remembered[key].clone() for key in passed_on]
-    if spec.finish == "emit":
-        return [update.clone(), *for_later]
-    update, *values = _unaliased([update, *new_state.values()], [param, *state], spec)
-    if spec.finish == "keep":
-        kept = dict(zip(new_state, values, strict=True))
-        every = [kept.get(slot, update.new_empty(0)) for slot in range(len(state))]
-        return [update, *every, *for_later]
-    for slot, value in zip(new_state, values, strict=True):
-        state[slot].copy_(value)
-    if spec.finish in ("state", "feed"):
-        return [update] if spec.finish == "feed" else []
-    if spec.origin is None:
-        param.add_(update)
-    else:
-        param.copy_(weights + update)
-    return []
+        if stage.passes is not None and not (following and _masks_too(following[0], stage.passes)):
+            update = torch.where(columns[stage.passes] > 0, update, 0.0)
+        new_state.update({key: changed[name] for name, key in stage.state if name in changed})
+    passed_on = {key: remembered[key].clone() for key in spec.passed_on}
+    return written(spec, piece, Result(update, new_state, passed_on), weights)
 
 
-def changes_in(
-    spec: KernelSpec, keys: Sequence[str], piece: Piece, results: Sequence[Tensor]
-) -> dict[str, Tensor]:
-    """What "emit" or "keep" has returned after the update, by key. Unchanged state is left out."""
-    count = len(keys) if spec.finish == "keep" else 0
-    state = zip(keys, results[:count], strict=False)
-    changed = {key: new for key, new in state if new.shape == piece.state[key].shape}
-    return changed | dict(zip(spec.still_remembered, results[count:], strict=True))
+def written(spec: KernelSpec, piece: Piece, new: Result, weights: Tensor | None = None) -> Result:
+    """Write what the spec writes, and return what it returns."""
+    assert new.update is not None
+    keeps_state = "state" in spec.returns
+    keys = [key for key in new.state if keeps_state or _output_of(key) in spec.writes]
+    update, *values = _unaliased([new.update, *[new.state[key] for key in keys]], spec, piece)
+    state = dict(zip(keys, values, strict=True))
+    for key, value in () if keeps_state else state.items():
+        piece.state[key].copy_(value)
+    if spec.has_target:
+        piece.state[TARGET].copy_((piece.param if weights is None else weights) + update)
+    elif "param" in spec.writes:
+        piece.param.add_(update)
+    if "update" not in spec.returns:
+        return Result()
+    return Result(update, state if keeps_state else {}, new.remembered)
 
 
-def _place(spec: KernelSpec, start: Tensor, like: Tensor, rows: Rows | None) -> Place:
-    keeps_state = spec.finish not in ("measure", "emit", "perturb")
+def _output_of(key: str) -> Output:
+    return "scratch" if key.startswith(SCRATCH_PREFIX) else "state"
+
+
+def _positions(spec: KernelSpec, piece: Piece) -> Positions:
+    start, like = piece.state[START], piece.grad
+    keeps_state = "state" in spec.returns | spec.writes
     if like.ndim != 2 or not like.numel():
-        return Place(positions_in(like) + start[0], None, keeps_state)
-    # As two tables, because Inductor fills a vector with consecutive numbers one at a time.
-    if rows is None:
+        return Positions(positions_in(like) + start[0], None, keeps_state)
+    # Rows and columns are numbered apart, as Inductor fills a vector with a range one at a time.
+    if not spec.packed:
         start = computed_once(positions_in(like[:, :1]) * like.shape[1] + start[0])
-    positions = computed_once(positions_in(like[:1])) + start
-    return Place(positions, None if rows is None else _real(like, rows), keeps_state)
+    numbers = computed_once(positions_in(like[:1])) + start
+    return Positions(numbers, _is_real(piece) if spec.packed else None, keeps_state)
 
 
-def _real(packed: Tensor, rows: Rows) -> Tensor:
-    return torch.arange(packed.shape[1], dtype=rows.fill.dtype, device=packed.device) < rows.fill
+def _is_real(pack: Piece) -> Tensor:
+    """Which elements of a pack are no padding."""
+    fill = pack.state[FILL]
+    return torch.arange(pack.param.shape[1], dtype=fill.dtype, device=fill.device) < fill
 
 
-def _masks_too(link: Link, column: int) -> bool:
-    """Whether the link ignores its input wherever this flag is off. A user's rule may raise."""
-    return link.on == column and link.verdict.rule._is_builtin
+def _masks_too(stage: KernelStage, column: int) -> bool:
+    """Whether the stage ignores its input wherever this flag is off. Python might raise on it."""
+    formula = stage.formula
+    return stage.on == column and formula.is_elementwise and not formula.needs_python
 
 
-def _total(terms: Tensor, on: Tensor | None, rows: Rows | None, by_row: bool) -> Tensor:
-    if rows is not None:
-        terms = torch.where(_real(terms, rows), terms, 0.0)
-    total = terms.sum(1) if by_row else terms.sum()
-    return total if on is None else torch.where(on, total, 0.0)
-
-
-def _unaliased(results: list[Tensor], targets: Sequence[Tensor], spec: KernelSpec) -> list[Tensor]:
+def _unaliased(results: list[Tensor], spec: KernelSpec, piece: Piece) -> list[Tensor]:
     """Results that no write can change, though a rule may return a view of its old state.
 
     Inductor 2.13 gets `w.copy_(p); p.copy_(y)` wrong, even through `clone`. Compiled kernels are
-    safe because each link has an `on` column there: every result is a `where`, never an alias.
+    safe because each stage has an `on` column there: every result is a `where`, never an alias.
     """
-    if torch.compiler.is_compiling() or inside_func_transform():  # which runs on stacked copies
+    if inside_func_transform():  # A stacked kernel's operands are copies.
         return results
-    builtin = all(link.verdict.rule._is_builtin for link in spec.links)
-    address = Tensor.data_ptr if builtin else _storage_address  # built-ins take no views
-    written = set(map(address, targets))
-    return [result.clone() if address(result) in written else result for result in results]
-
-
-def _storage_address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    memory = set(map(Tensor.untyped_storage, piece.operands(spec.keys)[1:]))
+    return [result.clone() if result.untyped_storage() in memory else result for result in results]

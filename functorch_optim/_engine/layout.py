@@ -7,27 +7,27 @@ import torch
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._plan.stage import Stage
+from .._rule.formula import Formula, Way
 from .._rule.numerics import working_dtype
-from .._rule.ways import Judge, Way
 from .._trees.shards import Sharding, first_position, sharding_of
-from .backends.borrowed import Loan, Tail, tail_of
-from .blocks import ROW, SCRATCH, Block, Cut, Kind, Pack, Single, Use, is_dense
+from .backends.torch_fused import FusedStages, TorchFused, fused_stages
+from .blocks import ROW, Block, Pack, Signature, Single, Slicing
 from .bundles import Bundle
-from .exchange import Whole
-from .kernel import Style
+from .exchange import ShardedLeaf
+from .kernel import SCRATCH_PREFIX, KernelStage
 from .leaf_sums import gathers
+from .strides import is_dense
 
 # Below these sizes, copying a leaf into a pack and back costs less than a call of its own.
 PACK_BELOW = 1 << 15
 PACK_BELOW_ON_GPU = 1 << 17
-# A borrowed kernel takes many leaves in a call, so a CPU packs them only if there are more.
+# A fused kernel of torch's takes many leaves in a call, so a CPU packs them only if there are more.
 FEW_SMALL_LEAVES = 8
 # Without compilation each operation makes a temporary, which should stay in the CPU's cache.
 EAGER_SLICE = 1 << 18
-BORROWED_SLICE = 1 << 20  # which makes only one
-STACK_ON_CPU = 1 << 20  # the most values in a stack of whole leaves
-# On a GPU a batch only bounds the temporaries. It is this share of the tree, within these limits.
+TORCH_FUSED_SLICE = 1 << 20  # The stages before such a kernel mostly make only one.
+STACK_ON_CPU = 1 << 20  # The most values in a stack of whole leaves.
+# On a GPU a batch only bounds the temporaries. The tree makes so many, within these limits.
 BATCHES_ON_GPU = 16
 SMALLEST_BATCH, LARGEST_BATCH = 1 << 21, 1 << 27
 # A compiled kernel makes no temporaries. This keeps its indices within 32 bits.
@@ -38,7 +38,7 @@ COMPILED_PACK = 1 << 22
 # How many large leaves a compiled call takes. The time to compile it grows with this.
 LEAVES_A_CALL = 8
 LEAVES_A_LAUNCH = 12
-SLOWER_WITH_DRAWS = 4  # about so many times longer is the code that rounds at random
+SLOWER_WITH_DRAWS = 4  # Code that rounds at random is about so many times longer.
 # In rows of this length, Triton knows that 16-byte accesses stay within a leaf.
 GPU_ROW = 128
 # A tree this small is compiled into one graph, because calls would cost more than the work.
@@ -51,225 +51,230 @@ class Layout(NamedTuple):
 
     plan: Plan
     compiled: bool
+    bundles: list[Bundle]  # Large leaves come first, and in the order of the pure update.
+    bundles_at: dict[int, list[Bundle]]  # By a stage's position, those that pass through it.
     blocks: list[Block]
-    block_of: dict[int, Block]  # by leaf
-    kinds: list[Kind]
-    uses: list[dict[int, Use]]  # for each kind, its route by the stages' positions
-    in_order: bool  # whether some rule's result depends on the order of its calls
+    packs: list[Pack]
+    singles: list[int]  # The leaves that are in no pack.
+    torch_fused: dict[Bundle, TorchFused]  # Where torch has a fused kernel for the last stages.
     shardings: list[Sharding | None]
-    bundles: list[Bundle]
-    bundles_of: list[list[int]]  # for each kind
-    loans: dict[int, Loan]  # for the bundles whose last stages torch has a fused kernel for
-    kinds_at: dict[int, list[int]]  # by a stage's position, the kinds that pass through it
     # By the position of a stage with sums for each leaf, and by sharding: what `leaf_sums` needs.
-    by_leaf: dict[tuple[int, int], list[Tensor]]
-    streams: Tensor | None  # what `Plan.leaf_streams` gives
+    by_leaf: dict[tuple[int, Sharding | None], list[Tensor]]
+    in_order: bool  # Whether some rule's result depends on the order of its calls.
+    is_elementwise: bool
+    fits_one_graph: bool
 
     @property
     def sharded(self) -> bool:
         return self.shardings != [None]
 
+    def perturbed(self) -> list[Bundle]:
+        return [] if self.plan.ascent is None else self.bundles_at[self.plan.ascent.position]
+
 
 def make_layout(
-    plan: Plan, judges: Sequence[Sequence[Judge]], shards: Sequence[Tensor], compiled: bool
+    plan: Plan, formulas: Sequence[Sequence[Formula]], shards: Sequence[Tensor], compiled: bool
 ) -> Layout:
-    """`shards` are the parameters, or this rank's shards of them. Each variant has a judge."""
-    kinds, leaves_of_kind = _kinds(plan, judges)
-    # Ranks may block their shards differently, but must make their collectives in one order.
-    shardings = list(dict.fromkeys(kind.sharding for kind in kinds)) or [None]
-    uses = [{use.position: use for use in kind.route} for kind in kinds]
-    share = sum(shards[i].numel() for own in leaves_of_kind for i in own) // BATCHES_ON_GPU
-    on_gpu = min(max(share, SMALLEST_BATCH), LARGEST_BATCH)
-    loans: dict[Bundle, Loan | None] = {}
-    for k, (kind, leaves) in enumerate(zip(kinds, leaves_of_kind, strict=True)):
-        tail = None if compiled else tail_of(plan, kind)
-        size = (EAGER_SLICE if tail is None else BORROWED_SLICE) if kind.on_cpu else on_gpu
-        if compiled and kind.scales and kind.on_cpu:
-            size = INT8_SLICE_A_THREAD * torch.get_num_threads()
-        if kind.goes_by_shape:  # the largest first, in one order on all ranks
-            size = STACK_ON_CPU if kind.on_cpu else size
-            shapes = {i: plan.leaves.tensors[i].shape for i in leaves}
-            leaves = sorted(leaves, key=lambda i: (-shapes[i].numel(), shapes[i]))
-        firsts = {i: first_position(plan.leaves.tensors[i]) for i in leaves if kind.draws}
-        blocks = _blocks(kind, leaves, shards, firsts, Sizing(compiled, size, tail is not None))
-        perturbed = plan.ascent is not None and plan.ascent.position in uses[k]
-        for own in _bundled(plan, blocks, shards, compiled, tail is not None):
-            style = _style(own, shards, size)
-            bundle = Bundle(own, k, shardings.index(kind.sharding), style, perturbed)
-            if kind.needs_whole:
-                bundle.wholes = {leaf: _whole(plan, leaf) for leaf, _ in bundle.runs()}
-            loans[bundle] = None if tail is None else _loan(plan, bundle, tail, shards)
-    in_order = any(Way.EAGER in kind.ways for kind in kinds)
+    """`shards` are the parameters, or this rank's shards. Each stage's variant has a formula."""
+    by_signature = _by_signature(plan, formulas)
+    total = sum(shards[i].numel() for leaves in by_signature.values() for i in leaves)
+    on_gpu = min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
+    bundles, torch_fused = [], {}
+    for signature, leaves in by_signature.items():
+        fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
+        size = _batch_size(signature, compiled, fused) if signature.on_cpu else on_gpu
+        blocks = _blocks(
+            plan, signature, leaves, shards, _Sizing(compiled, size, fused is not None)
+        )
+        for own in _bundled(plan, blocks, shards, compiled, fused is not None):
+            bundles.append(bundle := _bundle(plan, own, shards, size))
+            # torch's kernels go through the memory of all their operands in one order.
+            in_one_order = bundle.slicing or all(shards[i].is_contiguous() for i in bundle.leaves)
+            if fused is not None and in_one_order and bundle.is_plain and not bundle.packed:
+                torch_fused[bundle] = TorchFused(plan, fused, bundle)
     rank = {leaf: place for place, leaf in enumerate(plan.leaves.pure_order())}
-    bundles = sorted(loans, key=lambda bundle: (bundle.packed, rank[bundle.blocks[0].leaves[0]]))
-    bundles_of: list[list[int]] = [[] for _ in kinds]
-    for b, bundle in enumerate(bundles):
-        bundles_of[bundle.kind].append(b)
-    kinds_at: dict[int, list[int]] = {stage.position: [] for stage in plan.stages}
-    for k, own_uses in enumerate(uses):
-        for position in own_uses:
-            kinds_at[position].append(k)
+    bundles.sort(key=lambda bundle: (bundle.packed, rank[bundle.leaves[0]]))
+    bundles_at: dict[int, list[Bundle]] = {stage.position: [] for stage in plan.stages}
+    for bundle in bundles:
+        for position in bundle.stages:
+            bundles_at[position].append(bundle)
+    # Ranks may pack their shards differently, but must make their collectives in one order.
+    shardings = list(dict.fromkeys(signature.sharding for signature in by_signature)) or [None]
     by_leaf = {}
     for position in [stage.position for stage in plan.stages if stage.rule.sums_per_leaf]:
-        measured = sorted(b for k in kinds_at[position] for b in bundles_of[k])
-        for i in range(len(shardings)):
-            runs = [run for b in measured if bundles[b].sharding == i for run in bundles[b].runs()]
-            by_leaf[position, i] = gathers(runs, len(shards), plan.device)
+        for sharding in shardings:
+            measured = [b for b in bundles_at[position] if b.signature.sharding == sharding]
+            runs = [run for bundle in measured for block in bundle.blocks for run in block.runs]
+            by_leaf[position, sharding] = gathers(runs, len(shards), plan.device)
+    blocks = [block for bundle in bundles for block in bundle.blocks]
+    fits_one_graph = compiled and total <= ONE_GRAPH_VALUES and not plan.plain
     return Layout(
         plan.without_tensors(),
         compiled,
-        [block for bundle in bundles for block in bundle.blocks],
-        {i: block for bundle in bundles for block in bundle.blocks for i in block.leaves},
-        kinds,
-        uses,
-        in_order,
-        shardings,
         bundles,
-        bundles_of,
-        {b: loan for b, loan in enumerate(map(loans.get, bundles)) if loan is not None},
-        kinds_at,
+        bundles_at,
+        blocks,
+        [block for block in blocks if isinstance(block, Pack)],
+        [leaf for bundle in bundles if not bundle.packed for leaf in bundle.leaves],
+        torch_fused,
+        shardings,
         by_leaf,
-        plan.leaf_streams(),
+        any(signature.in_order for signature in by_signature),
+        all(signature.is_elementwise for signature in by_signature),
+        fits_one_graph and shardings == [None] and _are_few(blocks),
     )
 
 
-def _kinds(plan: Plan, judges: Sequence[Sequence[Judge]]) -> tuple[list[Kind], list[list[int]]]:
-    """The distinct kinds in the order of their first leaves, and the leaves of each."""
-    leaves_of_kind: dict[Kind, list[int]] = {}
+def _by_signature(plan: Plan, formulas: Sequence[Sequence[Formula]]) -> dict[Signature, list[int]]:
+    """The leaves of each signature, in the order of the first ones."""
+    by_signature: dict[Signature, list[int]] = {}
     by_form: dict[Hashable, list[int]] = {}
     for i, param in enumerate(plan.leaves.tensors):
         if not plan.frozen[i]:
-            route, sharding = plan.route(i), sharding_of(param)
+            route = plan.route(i)
             variants = [(s.position, s.variant.get(i, 0), plan.kept(s, i).format) for s in route]
-            form = tuple(variants), param.shape, param.dtype, param.device, sharding
+            form = tuple(variants), param.shape, param.dtype, param.device, sharding_of(param)
             if form not in by_form:
-                uses = [_use(plan, s, judges[s.position][s.variant.get(i, 0)], i) for s in route]
-                kind = Kind(tuple(uses), param.dtype, param.device, sharding)
-                by_form[form] = leaves_of_kind.setdefault(kind, [])
+                by_form[form] = by_signature.setdefault(_signature(plan, formulas, i), [])
             by_form[form].append(i)
-    return list(leaves_of_kind), list(leaves_of_kind.values())
+    return by_signature
 
 
-def _use(plan: Plan, stage: Stage, judge: Judge, leaf: int) -> Use:
-    param, (specs, stored, stored_as) = plan.leaves.tensors[leaf], plan.kept(stage, leaf)
-    whole = sharding_of(param) is not None and not judge.runs_on_shards(param, specs)
-    held = specs if stored_as is None else stored  # complex state is held as pairs
-    state = [(key, stage.prefix + key, spec.dtype) for key, spec in held.items()]
-    state += [(key, SCRATCH + key, working_dtype(param.dtype)) for key in stage.rule.scratch_keys]
-    others = plan.residual_key(stage, leaf, param.dtype), plan.anchor_keys(stage, leaf, param.dtype)
-    return Use(stage.position, judge.verdict(param, specs), tuple(state), stored_as, *others, whole)
+def _signature(plan: Plan, formulas: Sequence[Sequence[Formula]], leaf: int) -> Signature:
+    param, route = plan.leaves.tensors[leaf], plan.route(leaf)
+    sharding, stages, dtypes = sharding_of(param), [], dict[str, torch.dtype]()
+    fits_packs = []  # For each stage that needs whole leaves: whether views of a pack will do.
+    for stage in route:
+        seen, stored, stored_as = plan.kept(stage, leaf)
+        formula = formulas[stage.position][stage.variant.get(leaf, 0)].for_leaf(param, seen)
+        held = seen if stored_as is None else stored  # Complex state is held as pairs of reals.
+        state = {name: stage.prefix + name for name in held}
+        dtypes |= {state[name]: spec.dtype for name, spec in held.items()}
+        for name in stage.rule.scratch_keys:
+            state[name] = SCRATCH_PREFIX + name
+            dtypes[state[name]] = working_dtype(param.dtype)
+        own = KernelStage(
+            formula,
+            tuple(state.items()),
+            stored_as,
+            plan.residual_key(stage, leaf, param.dtype),
+            plan.anchor_keys(stage, leaf, param.dtype),
+            stage.remembers,
+            stage.recalls,
+            needs_gather=sharding is not None and not formula.is_elementwise,
+        )
+        stages.append(own)
+        if not formula.is_elementwise:
+            by_itself = formula.way is Way.IN_ORDER or formula.is_stacked or own.needs_gather
+            alike = param.numel() > 0 and all(spec.shape == param.shape for spec in seen.values())
+            fits_packs.append(alike and not (by_itself or own.draws))
+    packable = not fits_packs or (all(fits_packs) and len(fits_packs) < len(stages))
+    positions, state_dtypes = tuple([stage.position for stage in route]), tuple(dtypes.items())
+    return Signature(
+        positions, tuple(stages), state_dtypes, packable, param.dtype, param.device, sharding
+    )
 
 
-def _whole(plan: Plan, leaf: int) -> Whole:
-    param: Any = plan.leaves.tensors[leaf]
-    sharding, specs = sharding_of(param), plan.leaf_specs(leaf)
-    assert sharding is not None
-    return Whole(param.shape, param.placements, sharding, {k: s.shape for k, s in specs.items()})
+def _batch_size(signature: Signature, compiled: bool, fused: FusedStages | None) -> int:
+    """The most elements for a call on a CPU that makes temporaries."""
+    if signature.goes_by_shape:
+        return STACK_ON_CPU
+    if compiled and signature.scales:
+        return INT8_SLICE_A_THREAD * torch.get_num_threads()
+    return EAGER_SLICE if fused is None else TORCH_FUSED_SLICE
 
 
-class Sizing(NamedTuple):
-    """What decides the size of a kind's pieces."""
+class _Sizing(NamedTuple):
+    """What decides the size of a signature's pieces."""
 
     compiled: bool
-    batch_size: int  # the most values for a call that makes temporaries
-    lent: bool  # whether one of torch's kernels may take the last stages
+    batch_size: int
+    ends_fused: bool  # Whether one of torch's kernels may take the last stages.
 
 
 def _blocks(
-    kind: Kind,
-    leaves: list[int],
-    shards: Sequence[Tensor],
-    firsts: Mapping[int, int],
-    sizing: Sizing,
+    plan: Plan, signature: Signature, leaves: list[int], shards: Sequence[Tensor], sizing: _Sizing
 ) -> list[Block]:
-    if kind.ways - {Way.FUSED}:
-        return [Single(kind, i, shards[i], None, firsts.get(i, 0)) for i in leaves]
-    below = PACK_BELOW if kind.on_cpu else PACK_BELOW_ON_GPU
+    params = plan.leaves.tensors
+    if signature.goes_by_shape:  # The largest come first, in one order on all ranks.
+        leaves = sorted(leaves, key=lambda i: (-params[i].numel(), params[i].shape))
+    firsts: Mapping[int, int] = {i: first_position(params[i]) for i in leaves if signature.draws}
+    below = PACK_BELOW if signature.on_cpu else PACK_BELOW_ON_GPU
     few = sum(shards[i].numel() < below for i in leaves) <= FEW_SMALL_LEAVES
-    if sizing.lent and (few or not kind.on_cpu):
+    if not signature.packable or (sizing.ends_fused and (few or not signature.on_cpu)):
         below = 0
     singles: list[Block] = []
     packs: list[list[int]] = []
-    pack_size = EAGER_SLICE if kind.on_cpu else sizing.batch_size
+    pack_size = EAGER_SLICE if signature.on_cpu else sizing.batch_size
     filled = pack_size = COMPILED_PACK if sizing.compiled else pack_size
+    is_elementwise = signature.is_elementwise
     for i in leaves:
         size = shards[i].numel()
-        if size >= below and is_dense(shards[i]):
-            cut = _cut(kind, shards[i], sizing)
-            singles.append(Single(kind, i, shards[i], cut, firsts.get(i, 0)))
+        if size >= below and (is_dense(shards[i]) or not is_elementwise):
+            slicing = _slicing(signature, shards[i], sizing) if is_elementwise else None
+            singles.append(Single(signature, i, shards[i], slicing, firsts.get(i, 0)))
             continue
         if filled >= pack_size:
             packs, filled = [*packs, []], 0
         packs[-1].append(i)
         filled += size
-    return singles + [Pack(kind, own, shards, firsts) for own in packs]
+    return singles + [Pack(signature, own, shards, firsts) for own in packs]
 
 
-def _cut(kind: Kind, shard: Tensor, sizing: Sizing) -> Cut | None:
-    if kind.draws and not shard.is_contiguous():  # a slice of its memory is no run of positions
+def _slicing(signature: Signature, shard: Tensor, sizing: _Sizing) -> Slicing | None:
+    if signature.draws and not shard.is_contiguous():  # Its memory is not in the flattened order.
         return None
-    if kind.scales:
-        return Cut(sizing.batch_size, ROW, False)
+    if signature.scales:
+        return Slicing(sizing.batch_size, ROW, False)
     if not sizing.compiled:
-        return Cut(sizing.batch_size, None, False)
-    width = 1 if kind.on_cpu or shard.numel() % GPU_ROW else GPU_ROW
-    return Cut(COMPILED_SLICE, width, True)
+        return Slicing(sizing.batch_size, None, False)
+    width = 1 if signature.on_cpu or shard.numel() % GPU_ROW else GPU_ROW
+    return Slicing(COMPILED_SLICE, width, True)
 
 
 def _bundled(
-    plan: Plan, blocks: Sequence[Block], shards: Sequence[Tensor], compiled: bool, lent: bool
+    plan: Plan, blocks: Sequence[Block], shards: Sequence[Tensor], compiled: bool, ends_fused: bool
 ) -> list[list[Block]]:
-    """One kind's blocks, divided into bundles."""
+    """One signature's blocks, divided into bundles."""
     bundles: dict[Hashable, list[Block]] = {}
+    in_order, goes_by_shape = blocks[0].signature.in_order, blocks[0].signature.goes_by_shape
     for block in blocks:
         leaf = block.leaves[0]
         key: Hashable = None
-        if Way.EAGER in block.kind.ways:  # alone, so that it can take its turn
+        if in_order:  # Each leaf is alone, so that it can take its turn.
             key = leaf
-        elif block.kind.goes_by_shape:  # by nothing that may differ between ranks
-            key = plan.table.rows_of(plan.route(leaf), leaf) if lent else None
-        elif isinstance(block, Single):
+        elif goes_by_shape:  # The key must not differ between ranks.
+            key = plan.table.rows_of(plan.route(leaf), leaf) if ends_fused else None
+        elif isinstance(block, Single):  # Uncompiled, a call's leaves have equal hyperparameters.
             rows = None if compiled else plan.table.rows_of(plan.route(leaf), leaf)
-            key = block.cut or shards[leaf].is_contiguous(), rows
+            key = block.slicing or shards[leaf].is_contiguous(), rows
         bundles.setdefault(key, []).append(block)
     return list(bundles.values())
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not tensor.is_neg()
+def _bundle(plan: Plan, blocks: list[Block], shards: Sequence[Tensor], batch_size: int) -> Bundle:
+    first, leaves = blocks[0], [leaf for block in blocks for leaf in block.leaves]
+    signature, width = first.signature, 0
+    if isinstance(first, Single) and first.slicing is not None and first.slicing.side_by_side:
+        width = LEAVES_A_CALL if signature.on_cpu else LEAVES_A_LAUNCH
+        width = max(width // SLOWER_WITH_DRAWS, 1) if signature.draws else width
+    plain = (type(shards[i]) is Tensor and not shards[i].is_neg() for i in leaves)
+    gathered = leaves if any(stage.needs_gather for stage in signature.stages) else ()
+    sharded = {leaf: _sharded_leaf(plan, leaf) for leaf in gathered}
+    return Bundle(blocks, batch_size, width, isinstance(first, Pack) or all(plain), sharded)
 
 
-def _loan(plan: Plan, bundle: Bundle, tail: Tail, shards: Sequence[Tensor]) -> Loan | None:
-    """torch's kernels go through all their operands' memory in one order."""
-    leaves = [block.leaves[0] for block in bundle.blocks]
-    in_one_order = bundle.style.flat or all(
-        _is_plain(shards[i]) and shards[i].is_contiguous() for i in leaves
-    )
-    lends = in_one_order and not bundle.packed
-    return Loan(plan, bundle.blocks[0].kind, tail, leaves) if lends else None
+def _sharded_leaf(plan: Plan, leaf: int) -> ShardedLeaf:
+    param: Any = plan.leaves.tensors[leaf]
+    sharding, shapes = sharding_of(param), {k: s.shape for k, s in plan.leaf_specs(leaf).items()}
+    assert sharding is not None
+    return ShardedLeaf(param.shape, param.placements, sharding, shapes)
 
 
-def _style(blocks: Sequence[Block], shards: Sequence[Tensor], batch_size: int) -> Style:
-    block, plain = blocks[0], all(_is_plain(shards[each.leaves[0]]) for each in blocks)
-    cut = block.cut if isinstance(block, Single) else None
-    by_row = isinstance(block, Pack) or (cut is not None and cut.sums_by_row)
-    width = LEAVES_A_CALL if block.kind.on_cpu else LEAVES_A_LAUNCH
-    width = max(width // SLOWER_WITH_DRAWS, 1) if block.kind.draws else width
-    side_by_side = width if cut is not None and cut.by_table_place else 0
-    flat = plain and cut is not None and not block.kind.draws
-    in_blocks = cut is not None and cut.width == ROW
-    return Style(block.kind.on_cpu, flat, by_row, side_by_side, in_blocks, batch_size)
-
-
-def follows_a_script(layout: Layout) -> bool:
-    """A script holds the scalar hooks too, which are verified for no rule of a user's."""
-    plan = layout.plan
-    fused = all(s.rule._is_builtin and s.rule.elementwise for s in plan.stages)
-    return fused and not plan.plain and plan.reads_loss is None
-
-
-def fits_one_graph(layout: Layout, shards: Sequence[Tensor]) -> bool:
-    size = sum(shards[i].numel() for block in layout.blocks for i in block.leaves)
-    small = len(layout.blocks) <= ONE_GRAPH_BLOCKS and size <= ONE_GRAPH_VALUES
-    small = small and not any(kind.draws for kind in layout.kinds)  # such kernels compile slowly
-    return layout.compiled and small and follows_a_script(layout) and not layout.sharded
+def _are_few(blocks: Sequence[Block]) -> bool:
+    """Whether these blocks make a graph that compiles quickly, which one that draws does not."""
+    formulas = [stage.formula for block in blocks for stage in block.signature.stages]
+    if any(formula.needs_python or formula.is_stacked for formula in formulas):
+        return False
+    count = sum(1 if block.signature.is_elementwise else len(block.leaves) for block in blocks)
+    return count <= ONE_GRAPH_BLOCKS and not any(block.signature.draws for block in blocks)

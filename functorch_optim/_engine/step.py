@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,11 +16,10 @@ from .._step.objective import Grads, gradients_for_step
 from .._step.state import checked_state, inner_state, outer_state
 from .._trees.leaves import leaves_of, pair
 from .._trees.structure import Tree
-from .autocast import present_autocast
 from .engine import Engine
-from .executor import PlainInputs
+from .sam import Perturbation
 from .watch import Form
-from .weights import EngineWeights
+from .worker import PlainInputs
 
 Params = TypeVar("Params")
 
@@ -72,7 +71,7 @@ class _Step:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(make_step, compile=self._compiled), (self._tx,)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # it compiles what is worth it
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
         self, grads: Tree, state: State, params: Params, **keywords: Any
     ) -> tuple[Params, State]:
@@ -85,8 +84,6 @@ class _Step:
             first = self._pair(engine, tensors, grads, "grads")
         else:
             first, extras = with_examples(plan, tensors, grads, extras)
-        if plan.search is not None and (value_fn := extras.get("value_fn")) is not None:
-            extras = {**extras, "value_fn": _under_autocast(value_fn, tensors)}
         keys = [stage.plain_key for stage in plan.plain]
         extras = with_loss(plan, leaves, first, extras)
         inputs = PlainInputs(tensors, {k: inner[k] for k in keys if k in inner}, extras)
@@ -96,20 +93,19 @@ class _Step:
             assert gradient_at is not None
             if (grad_fn := extras.get("grad_fn")) is None:
                 second = gradient_at(point)
-            else:  # which gets the caller's own tree
+            else:  # It gets the caller's own tree.
                 second = self._pair(engine, tensors, grad_fn(params), "the result of grad_fn")
             second = [engine.storage.apart(grad) for grad in second]
-            weights.leave_to_step(second)
+            weights.fold_into_step(second)
             return second
 
-        weights, with_grad = EngineWeights(engine, inputs), torch.is_grad_enabled()
+        weights, with_grad = Perturbation(engine, inputs), torch.is_grad_enabled()
         try:
             chosen = gradients_for_step(weights, first, None if gradient_at is None else objective)
-            inner.update(engine.step(chosen, inputs))
-            weights.settle()
-        except BaseException:  # an interrupt may have hit the very code that cleans up
+            inner.update(weights.step(chosen, inputs)[1])
+        except BaseException:  # An interrupt may have hit the very code that cleans up.
             weights.restore(evaluated=False)
-            engine.release()
+            engine.storage.release()
             torch.set_grad_enabled(with_grad)
             raise
         return params, outer_state(self._tx, plan, inner)
@@ -123,7 +119,7 @@ class _Step:
             try:
                 if engine.holds(tensors, self._read(inner)):
                     return engine, tensors, inner
-            except (KeyError, TypeError):  # other trees: the checks below say what is wrong
+            except (KeyError, TypeError):  # These are other trees, and the checks below say how.
                 pass
         leaves, form = leaves_of(params), self._form
         tensors = list(leaves.tensors)
@@ -134,19 +130,19 @@ class _Step:
             form = Form(plan.frozen, tensors)
         checked = checked_state(self._tx, engine.plan, state)
         inner = inner_state(self._tx, engine.plan, state)
-        inner.update(checked)  # the caller's own dict, which is overwritten like its tensors
+        inner.update(checked)  # The caller's own dict is overwritten, like its tensors.
         self._engine, self._structure, self._form = None, leaves.structure, form
         self._shapes = [tensor.shape for tensor in tensors]
         addresses = engine.storage.addresses
         self._keys = [key for _, key in addresses]
         self._names = [leaves.names[i] for i, _ in addresses if i is not None]
-        homes = engine.bind(tensors, self._read(inner))
-        for (i, key), home in zip(addresses, homes, strict=True):
+        buffers = engine.bind(tensors, self._read(inner))
+        for (i, key), buffer in zip(addresses, buffers, strict=True):
             if i is None:
-                inner[key] = home
+                inner[key] = buffer
             else:
-                inner[key][leaves.names[i]] = home
-        engine.watch(tensors, homes)
+                inner[key][leaves.names[i]] = buffer
+        engine.storage.watch(tensors, buffers)
         self._engine = engine
         return engine, tensors, inner
 
@@ -163,13 +159,3 @@ class _Step:
         if not fits or plan.complex_leaves or any(map(Tensor.is_complex, paired)):
             paired = pair(plan.leaves._replace(tensors=params), grads, what)
         return plan.without_frozen(paired) if True in plan.frozen else paired
-
-
-def _under_autocast(value_fn: Callable[[Tree], Tensor], params: Sequence[Tensor]) -> Any:
-    autocast = present_autocast(params)
-
-    def evaluated(tree: Tree) -> Tensor:
-        with autocast():
-            return value_fn(tree)
-
-    return evaluated

@@ -1,30 +1,35 @@
-"""The engine's hold on parameters and state. It borrows their memory, and owns none of it."""
+"""The engine's hold on parameters and state. It points into their memory, and owns none of it."""
 
 import bisect
 import itertools
+import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import borrowed, copy_all, is_efficient_zero
+from .._compat.torch_private import copy_all, is_efficient_zero, non_owning
 from .._plan.plan import Plan
 from .._rule.numerics import initial_scalar, scalar_dtype
 from .._trees.leaves import is_dtensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
-from .blocks import SCRATCH, standalone
+from .blocks import Block
+from .kernel import SCRATCH_PREFIX
 from .layout import Layout
+from .strides import standalone
+from .watch import Watch
 
-Address: TypeAlias = tuple[int | None, str]  # a leaf, or `None` for the tree, and a state key
+Item = TypeVar("Item")
+Address: TypeAlias = tuple[int | None, str]  # A leaf, or `None` for the tree, and a state key.
 
 
 def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
     seen: dict[tuple[torch.device, int], str] = {}
     for name, shard, frozen in zip(plan.leaves.names, shards, plan.frozen, strict=True):
-        if frozen or not (shard.numel() and shard.data_ptr()):  # a meta tensor has no memory
+        if frozen or not (shard.numel() and shard.data_ptr()):  # A meta tensor has no memory.
             continue
         if 0 in (strides := shard.stride()) and any(
             size > 1 and not step for size, step in zip(shard.shape, strides, strict=True)
@@ -39,7 +44,7 @@ def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """The tensor with its values where a compiled kernel looks: autograd has two lazy kinds."""
+    """The tensor with its values where a compiled kernel looks: autograd has two lazy forms."""
     if is_efficient_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
@@ -76,15 +81,28 @@ def shards_of(plan: Plan, params: Sequence[Tensor]) -> list[Tensor]:
     return shards
 
 
-class Storage:
-    """The tensors that the engine steps: the caller's parameters, and the homes of the state.
+class Pinned(NamedTuple):
+    """Keeps storages alive while it is held, or until the end of a `with` block."""
 
-    After `bind`, the caller must hold the homes in place of the state that it gave. Once any of
-    their `memory` is freed, nothing may be read before the next `bind`.
+    storages: list[Any]
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None:
+        self.storages.clear()
+
+
+class Storage:
+    """The tensors that the engine steps: the caller's parameters, and the buffers of the state.
+
+    After `bind`, the caller must hold those buffers in place of the state that it gave. Once any of
+    that memory is freed, all is released until the next `bind`.
     """
 
     def __init__(self, plan: Plan, tree_scalars: Sequence[str], as_floats: Sequence[str]) -> None:
-        self._plan, self._as_floats = plan, as_floats
+        self._plan, self._as_floats = plan.without_tensors(), as_floats
+        self.trainable = [not frozen for frozen in plan.frozen]
+        self.has_dtensors = any(map(is_dtensor, self.trained(plan.leaves.tensors)))
         self.scalars: dict[str, Tensor] = {}
         self.addresses: list[Address] = []
         for stage in plan.stages:
@@ -92,13 +110,52 @@ class Storage:
                 names = (*plan.state_specs(stage, i), *stage.rule.leaf_scalars)
                 self.addresses += [(i, stage.prefix + name) for name in names]
         self.addresses += [(None, key) for key in tree_scalars]
+        self._blocks: Sequence[Block] = ()
         self.release()
 
     def release(self) -> None:
+        """Free all that has the size of the parameters."""
+        self._watch: Watch | None = None
+        for block in self._blocks:
+            block.release()
         self.shards: list[Tensor] = []
-        self.scratch: list[Tensor] = []
-        self.memory: list[weakref.ref[Any]] = []  # the borrowed storages, the parameters' first
-        self.written = Extents([])  # all that a kernel may write to
+        self.saved_weights: dict[Tensor, Tensor] = {}  # SAM's copy of each piece.
+        self.written = Extents([])  # All that a kernel may write to.
+        self._scratch: list[Tensor] = []
+        self._memory: list[weakref.ref[Any]] = []  # The caller's storages, the parameters' first.
+
+    def trained(self, by_leaf: Sequence[Item]) -> list[Item]:
+        return list(itertools.compress(by_leaf, self.trainable))
+
+    def watch(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+        """End a `bind`, with those of the buffers that `holds` will be given."""
+        self._watch = Watch(
+            self.trained(params), state, self._memory, self.has_dtensors, self.release
+        )
+
+    def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
+        return self._watch is not None and self._watch.unchanged(self.trained(params), state)
+
+    def pinned(self) -> Pinned:
+        return Pinned(list(map(operator.call, self._memory)))
+
+    def moved(self, params: Sequence[Tensor]) -> list[int]:
+        """The places among the trained parameters of those that now lie in other memory."""
+        return [] if self._watch is None else self._watch.moved(self.trained(params))
+
+    def reattach(self, params: Sequence[Tensor], storages: Sequence[Any]) -> None:
+        """Undo assignments to `.data`, which a forward pass may make from perturbed weights."""
+        for i in self.moved(params):
+            param, old = self.trained(params)[i], self.trained(self.shards)[i]
+            with torch.no_grad():
+                data = old.new_empty(0).set_(
+                    storages[i], old.storage_offset(), old.shape, old.stride()
+                )
+                local(param).data = torch.view_as_complex(data) if param.is_complex() else data
+
+    def clear_scratch(self) -> None:
+        for buffer in self._scratch:
+            buffer.zero_()
 
     def apart(self, grad: Tensor | None) -> Tensor | None:
         """The gradient, or a copy if it lies in the weights, as that of `|w|^2 / 2` may."""
@@ -113,7 +170,8 @@ class Storage:
         plan, shards = self._plan, shards_of(self._plan, params)
         check_writable(plan, shards)
         owners = [shard for shard, still in zip(shards, plan.frozen, strict=True) if not still]
-        self.shards = shards = list(map(borrowed, shards))
+        self.shards = shards = list(map(non_owning, shards))
+        self._blocks = layout.blocks
         held = dict(zip(self.addresses, state, strict=True))
         in_pairs = {(i, key) for i in plan.complex_leaves for key in plan.complex_keys(i)}
         held |= {address: as_pairs(held[address].detach()) for address in in_pairs}
@@ -121,7 +179,7 @@ class Storage:
 
         def own(leaf: int, key: str, dtype: torch.dtype) -> Tensor:
             """This rank's shard of a state tensor, in memory that nothing else of the step uses."""
-            if key.startswith(SCRATCH):
+            if key.startswith(SCRATCH_PREFIX):
                 return torch.zeros_like(shards[leaf], dtype=dtype)
             tensor = in_memory(local(held[leaf, key], params[leaf]).detach())
             shared = tensor.data_ptr() in taken or tensor in weights
@@ -131,18 +189,20 @@ class Storage:
             return tensor
 
         for block in layout.blocks:
-            dtypes = {key: dtype for use in block.kind.route for _, key, dtype in use.state}
             found = {
-                key: [own(i, key, dtype) for i in block.leaves] for key, dtype in dtypes.items()
+                key: [own(i, key, dtype) for i in block.leaves]
+                for key, dtype in block.signature.state
             }
-            for key, homes in block.bind(shards, found).items():
-                for i, home in zip(block.leaves, homes, strict=True):
-                    held[i, key] = as_shard_of(home, params[i], held.get((i, key), params[i]).shape)
+            for key, buffers in block.bind(shards, found).items():
+                for i, buffer in zip(block.leaves, buffers, strict=True):
+                    held[i, key] = as_shard_of(
+                        buffer, params[i], held.get((i, key), params[i]).shape
+                    )
             for key, buffer in block.state.items():
-                (self.scratch if key.startswith(SCRATCH) else owners).append(buffer)
-            block.borrow_state()
-        self.memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
-        self.written = Extents(owners + self.scratch)
+                (self._scratch if key.startswith(SCRATCH_PREFIX) else owners).append(buffer)
+            block.disown_state()
+        self._memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
+        self.written = Extents(owners + self._scratch)
         self._bind_scalars(held)
         held |= {address: torch.view_as_complex(held[address]).detach() for address in in_pairs}
         return [held[address] for address in self.addresses]
@@ -156,13 +216,13 @@ class Storage:
                 if stage.prefix + name in self._as_floats:
                     vector = vector.to(scalar_dtype(plan.device))
                 addresses = [(i, stage.prefix + name) for i in stage.member_leaves()]
-                homes = [standalone(vector[i]) for i, _ in addresses]
-                copy_all(homes, [held[address] for address in addresses])
-                held.update(zip(addresses, homes, strict=True))
+                buffers = [standalone(vector[i]) for i, _ in addresses]
+                copy_all(buffers, [held[address] for address in addresses])
+                held.update(zip(addresses, buffers, strict=True))
                 scalars[stage.vector_key(name)] = vector
         firsts = plan.tree_scalars
         for leaf, key in self.addresses:
             if leaf is None:
-                home = initial_scalar(firsts.get(key, 0.0), plan.device).copy_(held[None, key])
-                scalars[key] = held[None, key] = home
+                buffer = initial_scalar(firsts.get(key, 0.0), plan.device).copy_(held[None, key])
+                scalars[key] = held[None, key] = buffer
         self.scalars = scalars

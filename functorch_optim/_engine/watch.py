@@ -31,7 +31,7 @@ class Form:
 
 
 class Watch:
-    """The caller's tensors as they were when the engine borrowed their memory.
+    """The caller's tensors as they were when the engine took pointers into their memory.
 
     It watches storages and not tensors, for two reasons: `model.half()` frees the memory of a
     tensor that lives on, and `torch.utils.swap_tensors` refuses a tensor with a weak reference.
@@ -46,7 +46,9 @@ class Watch:
         when_freed: Callable[[], None],
     ) -> None:
         self._sharded = sharded
-        method = weakref.WeakMethod(when_freed)  # or the engine would wait for the collector
+        method = weakref.WeakMethod(
+            when_freed
+        )  # Otherwise the engine would wait for the collector.
 
         def freed(_: object) -> None:
             if (call := method()) is not None:
@@ -70,10 +72,6 @@ class Watch:
             and self._pointers == list(map(Tensor.data_ptr, [*shards, *self._local(state)]))
             and (self._surely_same_form(*shards) or self._form == _param_form(shards))
         )
-
-    def pinned(self) -> list[Any]:
-        """The storages, the parameters' first. None is freed while the caller holds this list."""
-        return [storage() for storage in self._memory]
 
     def moved(self, params: Sequence[Tensor]) -> list[int]:
         """The places of the parameters that now lie in other memory."""

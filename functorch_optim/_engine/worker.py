@@ -1,24 +1,53 @@
-"""The memory side of a pass: running jobs over the pieces of one step."""
+"""The memory side of a step: running jobs over its pieces, and calling what must run as Python."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backends.sections import kernel_for
+from .._plan.plain_formats import call_compressed
+from .._plan.table import Values
+from .._rule.rule import call_scalar_hook
+from .._step.program import StageInputs
+from .._step.pure_executor import after_plain
+from .._trees.pairs import as_pairs
+from .._trees.shards import as_shard_of, local
+from .._trees.structure import map_tensors
+from .backends.sections import Path
 from .backup import Backup
-from .blocks import GradsByLeaf
-from .jobs import ORIGIN, Job
-from .kernel import Backend, Call, Kernel, Piece, Results, Spare
+from .blocks import Grads
+from .bundles import Bundle
+from .hypers import HyperVector
+from .jobs import Job, Jobs, sums_of
+from .kernel import Buffers, Piece, Result
 from .layout import Layout
+from .sparse_step import SparseStep
 
-Jobs: TypeAlias = Sequence[tuple[Job, Tensor]]
+
+class PlainInputs(NamedTuple):
+    """What only plain functions need at a step."""
+
+    params: Sequence[Tensor]
+    states: Mapping[str, Any]
+    extras: Mapping[str, Any]
+
+
+class StepContext(NamedTuple):
+    """What only some passes need besides the pieces. A step as one graph has none of those."""
+
+    grads: Grads
+    plain: PlainInputs
+    hypers: HyperVector
+    scalars: Mapping[str, Tensor]
+    perturbs: bool
+    backup: Backup | None  # Where SAM's first pass saves the weights.
+    sparse: SparseStep | None
 
 
 class Worker:
-    """Holds the pieces of one step, and hands them to a backend.
+    """Holds the pieces of one step. Each public method is a pass, and only `finish` writes.
 
     A kernel empties the CPU's caches, after which Python is several times slower. So all calls of
     a pass are made ready first, and then made back to back.
@@ -27,92 +56,138 @@ class Worker:
     def __init__(
         self,
         layout: Layout,
-        backend: Backend,
-        grads: GradsByLeaf,
-        scalars: Mapping[str, Tensor],
-        backup: Backup | None = None,
-        kernels: dict[int, Kernel] | None = None,
+        fastest: Path,
+        pieces: dict[Bundle, list[Piece | None]],
+        context: Any = None,
     ) -> None:
-        """A perturbing pass saves large pieces into `backup`, and a step reads them from it.
+        self.layout, self.fastest, self.pieces = layout, fastest, pieces
+        self._context: StepContext = context
+        self._grads = context and context.grads
+        self._buffers: Buffers = {}
+        self._state_writes: list[Callable[[], object]] = []  # Of the stages that have run already.
+        self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
+        self.values: list[object] = []  # All scalars of the step, which a CUDA graph would read.
 
-        `kernels` keeps each job's kernel by the job's identity, for jobs that outlive the step.
-        """
-        self._kernels = kernels
-        self._spare: Spare = {}
-        self._layout, self._backend, self._scalars, self._backup = layout, backend, scalars, backup
-        self.pieces = [bundle.pieces(grads) for bundle in layout.bundles]
+    def _calls(self, job: Job, table: Tensor, buffers: Buffers | None) -> tuple[Any, list[Any]]:
+        """The batches of the pieces that are present, and the call for each."""
+        kernel = job.kernel(self.fastest)
+        batches = kernel.batches([piece for piece in self.pieces[job.bundle] if piece is not None])
+        return batches, kernel.calls(table, batches, buffers)
 
-    def _present(self, job: Job) -> list[Piece]:
-        pieces = [piece for piece in self.pieces[job.bundle] if piece is not None]
-        if job.spec.origin is None:
-            return pieces
-        assert self._backup is not None
-        copy_of = self._backup.copy_of
-        return [p._replace(state={**p.state, ORIGIN: copy_of(p.param)}) for p in pieces]
-
-    def _kernel(self, job: Job) -> Kernel:
-        kernel = None if self._kernels is None else self._kernels.get(id(job))
-        if kernel is None:
-            bundle, (_, spec, keys, shared, _) = self._layout.bundles[job.bundle], job
-            kernel = kernel_for(self._backend, spec, bundle.style, keys, shared, bundle.wholes)
-            if self._kernels is not None:
-                self._kernels[id(job)] = kernel
-        return kernel
-
-    def calls(self, job: Job, table: Tensor) -> list[Call]:
-        kernel = self._kernel(job)
-        return kernel.calls(table, kernel.batches(self._present(job)), self._spare)
-
-    def results(self, jobs: Jobs, backwards: bool = False) -> list[Results]:
-        """Run the jobs. For each, return what the kernel gave for each present piece."""
-        ready = [(i, call) for i, job in enumerate(jobs) for call in self.calls(*job)]
-        order = -1 if backwards else 1
+    def _results(self, jobs: Jobs, buffers: Buffers | None, order: int = 1) -> list[list[Result]]:
+        """Run the jobs. For each, return the result of each piece that is present."""
+        ready = [(i, call) for i, job in enumerate(jobs) for call in self._calls(*job, buffers)[1]]
         returned = [call() for _, call in ready[::order]][::order]
-        results: list[list[Sequence[Tensor]]] = [[] for _ in jobs]
+        results: list[list[Result]] = [[] for _ in jobs]
         for (i, _), own in zip(ready, returned, strict=True):
             results[i] += own
-        return list(results)
+        return results
 
     def measure(self, jobs: Jobs) -> dict[int, Tensor]:
-        """For each bundle, all partial sums of the first sum, then those of the next."""
-        # Backwards, it ends on the memory with which the next pass begins.
-        results = self.results(jobs, backwards=not self._layout.in_order)
-        return {
-            job.bundle: self._joined(job, own) for (job, _), own in zip(jobs, results, strict=True)
-        }
+        """For each job, all partial sums of the first sum, then those of the next."""
+        # Backwards, the pass ends on the memory with which the next one begins.
+        results = self._results(jobs, self._buffers, 1 if self.layout.in_order else -1)
+        return {i: self._joined(job, results[i]) for i, (job, _) in enumerate(jobs)}
 
-    def _joined(self, job: Job, results: Results) -> Tensor:
-        bundle, pieces = self._layout.bundles[job.bundle], self.pieces[job.bundle]
-        count = len(job.spec.links[-1].verdict.rule.sums)
-        if len(results) < len(pieces) or not pieces:
-            zeros, found = bundle.no_partials(1), iter(results)
+    def _joined(self, job: Job, results: Sequence[Result]) -> Tensor:
+        bundle, pieces, count = job.bundle, self.pieces[job.bundle], job.spec.sum_count
+        if not results:
+            return bundle.no_partials(count)
+        sums = [result.sums for result in results]
+        if len(sums) < len(pieces):
+            zeros, found = bundle.no_partials(1), iter(sums)
             blanks = (
-                zeros.split_with_sizes(bundle.partials) if bundle.style.by_row else zeros.unbind()
+                zeros.split_with_sizes(bundle.partials) if bundle.sums_by_row else zeros.unbind()
             )
-            results = [
-                [blank] * count if piece is None else next(found)
-                for piece, blank in zip(pieces, blanks, strict=False)
-            ]
-            if not results:
-                return zeros
-        terms = [own[j] for j in range(count) for own in results]
-        if not bundle.style.by_row:
+            pairs = zip(pieces, blanks, strict=True)
+            sums = [[blank] * count if piece is None else next(found) for piece, blank in pairs]
+        terms = [own[j] for j in range(count) for own in sums]
+        if not bundle.sums_by_row:
             return torch.stack(terms)
         return torch.cat(terms) if terms[1:] else terms[0]
 
-    def finish(self, jobs: Jobs, hypers: Tensor, first: Sequence[Call] = ()) -> None:
-        """Make the writes, beginning with the calls in `first`."""
-        calls: list[Callable[[], object]] = list(first)
+    def measure_on_ranks(self, jobs: Jobs, position: int) -> dict[int, Tensor]:
+        partials = list(self.measure(jobs).values())
+        return {0: sums_of(self.layout, self.layout.plan.stages[position], partials)}
+
+    def advance(self, jobs: Jobs) -> None:
+        """Replace each piece's gradient by its update. New state waits for `finish`."""
+        for (job, _), results in zip(jobs, self._results(jobs, None), strict=True):
+            pieces = self.pieces[job.bundle]
+            present = [(i, piece) for i, piece in enumerate(pieces) if piece is not None]
+            for (i, piece), result in zip(present, results, strict=True):
+                pieces[i] = piece.after(result)
+                for key, new in result.state.items():
+                    self._state_writes.append(functools.partial(piece.state[key].copy_, new))
+
+    def write_later(self, jobs: Jobs) -> None:
+        """Have `finish` run these jobs on the pieces as they are now."""
         for job, table in jobs:
-            bundle, kernel = self._layout.bundles[job.bundle], self._kernel(job)
-            moved = self._backup if bundle.perturbed and not bundle.packed else None
-            step = self._layout.loans[job.bundle].begin(hypers, self._scalars) if job.lent else None
-            batches = kernel.batches(self._present(job))
-            for batch, call in zip(batches, kernel.calls(table, batches, self._spare), strict=True):
-                if moved is not None and (step is not None or job.spec.finish == "perturb"):
-                    # Just in time, so that the kernel finds the weights in the cache.
-                    copy = moved.save if step is None else moved.copy_back
-                    calls.append(functools.partial(copy, [piece.param for piece in batch]))
-                calls.append(call if step is None else functools.partial(step, batch, call))
-        for write in calls:
-            write()
+            self._state_writes += self._calls(job, table, self._buffers)[1]
+
+    def finish(self, jobs: Jobs, hypers: Tensor) -> None:
+        """Write the state and the weights."""
+        calls, context = self._state_writes, self._context
+        if context and context.sparse is not None and not context.perturbs:
+            context.sparse.catch_up()  # If a rule raises, nothing has been written yet.
+        for job, table in jobs:
+            batches, own = self._calls(job, table, self._buffers)
+            if job.ends_fused:
+                step = self.layout.torch_fused[job.bundle].begin(
+                    context.hypers, hypers, context.scalars
+                )
+                own = [functools.partial(step, *each) for each in zip(batches, own, strict=True)]
+            backup = None if job.bundle.packed or not context else context.backup
+            for batch, call in zip(batches, own, strict=True):
+                if backup is not None:  # Just in time, so that the kernel finds them in the cache.
+                    calls.append(functools.partial(backup.save, [piece.param for piece in batch]))
+                calls.append(call)
+        for call in calls:
+            call()
+
+    def call_hook(self, position: int, hook: str, values: Values) -> Values:
+        return call_scalar_hook(self.layout.plan.stages[position].variants[0], hook, values)
+
+    def call_plain(
+        self, position: int, keys: Tensor | None, on: Tensor | None, tree_on: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Call plain functions. If they drop some leaves, the answer says which ones remain."""
+        plan, context = self.layout.plan, self._context
+        stage, (params, _, extras) = plan.stages[position], context.plain
+        params = list(map(as_pairs, params)) if plan.complex_leaves else params
+        updates: list[Any] = [None] * len(plan.frozen)
+        for bundle, pieces in self.pieces.items():
+            # They are copies, because an update may still be the caller's gradient.
+            for i, update in bundle.unpack([piece and piece.grad.clone() for piece in pieces]):
+                updates[i] = update
+        given: list[Any] = [
+            x if x is None else as_shard_of(x, params[i]) for i, x in enumerate(updates)
+        ]
+        old_state = self.plain_states.get(stage.plain_key, ())
+        returned, state = call_compressed(
+            stage, plan.leaves, given, old_state, params, extras, tree_on, keys
+        )
+        # These are copies, because the functions may have returned weights, which are to change.
+        if not context.perturbs and stage.plain_key in self.plain_states:
+            self.plain_states[stage.plain_key] = map_tensors(torch.clone, state)
+        for i, new in returned.items():
+            returned[i] = None if new is None else local(new, params[i]).clone()
+        present = [None if self._grads[i] is None else update for i, update in enumerate(updates)]
+        self._grads, remaining = after_plain(plan, present, returned, on)
+        stepped = [grad is not None for grad in self._grads]
+        for bundle, pieces in self.pieces.items():
+            pairs = zip(pieces, bundle.pieces(self._grads, stepped, anew=True), strict=True)
+            pieces[:] = [old and new and new._replace(state=old.state) for old, new in pairs]
+        return {} if remaining is None else {"remaining": remaining}
+
+    def _stage_inputs(self, position: int, *rest: Any) -> StageInputs:
+        return StageInputs(self.layout.plan.stages[position], *rest)
+
+    def apply_to_rows(self, stages: Sequence[tuple[Any, ...]]) -> None:
+        assert self._context.sparse is not None
+        for own in stages:
+            self._context.sparse.executor.apply(self._stage_inputs(*own))
+
+    def measure_rows(self, stage: tuple[Any, ...]) -> dict[int, Tensor]:
+        assert self._context.sparse is not None
+        return dict(enumerate(self._context.sparse.executor.measure(self._stage_inputs(*stage))))

@@ -2,20 +2,14 @@
 
 import html
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._rule.transformation import GradientTransformation, require_transformation
-from .._rule.ways import Judge
-from .._trees.leaves import Leaves, leaves_of
-from .._trees.names import aliases_in
 from .._trees.structure import flatten
-from .builder import PlanBuilder
 from .plan import Plan
-from .stage import Stage
 
 _MOST_LINES = 60
 _HEADER = ("name", "shape", "values", "group", "lr", "decay", "stages")
@@ -41,6 +35,12 @@ class Description:
     full: bool
     ways: tuple[str, ...] = ()
     states: tuple[str, ...] = ()
+    paths: tuple[tuple[str, ...], ...] = ()  # For each of the `ways`, the lines below it.
+
+    def _stage_lines(self) -> list[str]:
+        below = self.paths or [()] * len(self.ways)  # An old pickle has no paths.
+        pairs = zip(self.ways, below, strict=True)
+        return [line for way, own in pairs for line in (way, *[f"  {path}" for path in own])]
 
     def _lines(self) -> list[tuple[str, ...]]:
         """A line for each parameter, or for as few alike as keep the table short."""
@@ -66,11 +66,11 @@ class Description:
             return f"{title}: {tensors}, {sum(row.size for row in rows):,} values"
 
         groups = dict.fromkeys(row.group for row in self.rows if row.group != "-")
-        shares = {f"group {g}": [row for row in self.rows if row.group == g] for g in groups}
-        shares = dict(list(shares.items())[:10])
-        shares["decayed"] = [row for row in self.rows if row.decay not in ("-", "0")]
-        shares["frozen"] = [row for row in self.rows if row.stages == ("frozen",)]
-        totals = [total("total", self.rows), *[total(*item) for item in shares.items() if item[1]]]
+        subsets = {f"group {g}": [row for row in self.rows if row.group == g] for g in groups}
+        subsets = dict(list(subsets.items())[:10])
+        subsets["decayed"] = [row for row in self.rows if row.decay not in ("-", "0")]
+        subsets["frozen"] = [row for row in self.rows if row.stages == ("frozen",)]
+        totals = [total("total", self.rows), *[total(*item) for item in subsets.items() if item[1]]]
         folded = len(self._lines()) < len(self.rows)
         return totals + (["Like rows are folded: pass full=True for all."] if folded else [])
 
@@ -84,7 +84,7 @@ class Description:
             for line in lines
         ]
         return "\n".join(
-            [*map(str.rstrip, table), "", *self._totals(), *self.states, "", *self.ways]
+            [*map(str.rstrip, table), "", *self._totals(), *self.states, "", *self._stage_lines()]
         )
 
     def _repr_html_(self) -> str:
@@ -93,12 +93,12 @@ class Description:
             return f"<tr>{''.join(inner)}</tr>"
 
         body = "".join(row("td", line) for line in self._lines())
-        below = [*self._totals(), *self.states], self.ways
+        below = [*self._totals(), *self.states], self._stage_lines()
         totals, ways = ("<br>".join(map(html.escape, lines)) for lines in below)
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'  # a $ in a name is not a formula
             f"<table><thead>{row('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
-            f"<p>{totals}</p><p>{ways}</p></div>"
+            f"<p>{totals}</p><p style='white-space:pre-wrap'>{ways}</p></div>"
         )
 
 
@@ -133,22 +133,6 @@ def _value(plan: Plan, name: str, leaf: int) -> str:
     return ", ".join(shown) or "-"
 
 
-def _ways(plan: Plan, stage: Stage) -> list[str]:
-    """How `make_step` and the adapter run a stage, and why. It may differ between leaves."""
-    if stage.plain is not None:
-        return [f"whole trees, uncompiled (is a {stage.plain.kind})"]
-    judges, tensors = list(map(Judge, stage.variants)), plan.in_pairs().leaves.tensors
-    forms = {
-        (stage.variant.get(i, 0), tensors[i].shape, tensors[i].dtype): i
-        for i in stage.member_leaves()
-    }
-    verdicts = [
-        judges[stage.variant.get(i, 0)].verdict(tensors[i], plan.kept(stage, i).seen)
-        for i in forms.values()
-    ]
-    return list(dict.fromkeys(f"{verdict.way.value} ({verdict.reason})" for verdict in verdicts))
-
-
 def _states(plan: Plan) -> list[str]:
     """For each stage that keeps tensors, their bytes and which of them are compressed."""
     lines, plain = [], plan.first_plain_states([w.detach() for w in plan.leaves.tensors])
@@ -169,45 +153,13 @@ def _states(plan: Plan) -> list[str]:
     return lines
 
 
-def describe(tx: GradientTransformation, params: Any, *, full: bool = False) -> Description:
-    """A table of each parameter's group, rate, decay and stages, to print or show in a notebook.
-
-    Below it stand the bytes of each stage's tensors, and the way that the stage takes in
-    `fo.make_step` and `fo.Optimizer`, and why.
-
-    Args:
-        tx: The transformation.
-        params: A tree of tensors, or a module, which is named as `fo.Optimizer` would name it.
-        full: Keep one line a parameter, however many there are. Otherwise like rows of a large
-            model are folded.
-
-    Examples:
-        >>> fo.describe(fo.sgd(0.1, weight_decay=0.01, mask=fo.min_ndim(2)), torch.nn.Linear(3, 2))
-        name    shape  values  group  lr   decay  stages
-        ------  -----  ------  -----  ---  -----  --------------------------------------------
-        weight  2x3         6  -      0.1  0.01   add_decayed_weights > scale_by_learning_rate
-        bias    2           2  -      0.1  -      scale_by_learning_rate
-        <BLANKLINE>
-        total: 2 tensors, 8 values
-        decayed: 1 tensor, 6 values
-        <BLANKLINE>
-        add_decayed_weights: fused (is elementwise)
-        scale_by_learning_rate: fused (is elementwise)
-    """
-    require_transformation("describe", tx)
-    if isinstance(params, nn.Module):
-        aliases = aliases_in(params)
-        names = tuple(own[0] for own in aliases.values())
-        builder = PlanBuilder(Leaves(names, list(aliases), tuple(map(tuple, aliases.values()))))
-        builder.freeze([i for i, param in enumerate(aliases) if not param.requires_grad])
-    else:
-        builder = PlanBuilder(leaves_of(params))
-    plan = Plan(builder, builder.stages(tx))
+def described(plan: Plan, full: bool, ways: Mapping[str, Sequence[str]]) -> Description:
+    """`ways` has a line for each stage, with the lines to show below it."""
     rows = []
     for i, (name, param) in enumerate(zip(plan.leaves.names, plan.leaves.tensors, strict=True)):
         stages = ("frozen",) if plan.frozen[i] else tuple(stage.title for stage in plan.route(i))
         lr, decay = _value(plan, "lr", i), _value(plan, "weight_decay", i)
         group = plan.labels[i] or "-"
         rows.append(Row(name, tuple(param.shape), param.numel(), group, lr, decay, stages))
-    ways = [f"{stage.title}: {way}" for stage in plan.stages for way in _ways(plan, stage)]
-    return Description(tuple(rows), full, tuple(dict.fromkeys(ways)), tuple(_states(plan)))
+    paths = tuple(map(tuple, ways.values()))
+    return Description(tuple(rows), full, tuple(ways), tuple(_states(plan)), paths)

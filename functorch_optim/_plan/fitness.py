@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._rule.rule import Rule, options_only
-from .._rule.specs import state_specs
-from .._rule.ways import Judge
+from .._rule.formula import LeafFormula, formula_of
+from .._rule.rule import Rule
 from .._trees.leaves import Leaves, Members, is_dtensor
 from .._trees.messages import listing
 from .._trees.pairs import as_pairs
@@ -28,9 +27,10 @@ def check_complex(route: Sequence[Stage], leaves: Leaves, leaf: int) -> None:
 def _takes_pairs(rule: Rule, pairs: Tensor) -> bool:
     if rule.takes_complex is not None:
         return rule.takes_complex
-    if rule._is_builtin or torch.compiler.is_compiling() or not rule.elementwise:
+    if torch.compiler.is_compiling() or not rule.elementwise:
         return rule.elementwise
-    return Judge(options_only(rule)).runs_on_shards(pairs, state_specs(rule, pairs))
+    formula = formula_of(rule)
+    return isinstance(formula.elementwise(pairs, formula.state_specs(pairs)), LeafFormula)
 
 
 def check_whole_tree(stage: Stage, leaves: Leaves, trainable: Members) -> None:
@@ -42,9 +42,9 @@ def check_whole_tree(stage: Stage, leaves: Leaves, trainable: Members) -> None:
             f"{listing([leaves.names[i] for i in others])}. Move it out of its mask or part, or "
             "fo.freeze those."
         )
-    for i in stage.member_leaves():
+    for i in () if stage.plain.takes_shards else stage.member_leaves():
         if is_dtensor(leaves.tensors[i]):
             raise ValueError(
                 f"{stage.title} takes whole trees, but {leaves.names[i]!r} is a DTensor. "
-                "Replicate the model (DDP)."
+                "Replicate the model (DDP). A TreeRule of your own can set takes_shards = True."
             )

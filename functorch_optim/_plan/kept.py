@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._rule.formats import Format, format_for
+from .._rule.formula import formula_of
 from .._rule.numerics import working_dtype
 from .._rule.rule import Rule
 from .._rule.specs import Specs, StateSpec
-from .._rule.weight_copies import made_from_weights
 
 
 class Kept(NamedTuple):
@@ -21,6 +21,13 @@ class Kept(NamedTuple):
 
 
 NOTHING = Kept({}, {})
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _made_from_weights(
+    rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[str, ...] | None:
+    return formula_of(rule).keys_made_from_weights(torch.Size(shape), dtype, device)
 
 
 def kept_for(rule: Rule, param: Tensor, specs: Specs, dtype: torch.dtype | None) -> Kept:
@@ -36,7 +43,7 @@ def kept_for(rule: Rule, param: Tensor, specs: Specs, dtype: torch.dtype | None)
     keys = [key for key, spec in specs.items() if spec == like_the_leaf and key not in named]
     if keys:
         shape = tuple([int(size) for size in param.shape])
-        copies = made_from_weights(rule, shape, param.dtype, param.device)
+        copies = _made_from_weights(rule, shape, param.dtype, param.device)
         keys = [] if copies is None else [key for key in keys if key not in copies]
     if not keys:
         return Kept(specs, specs)

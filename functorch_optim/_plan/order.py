@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
+from .._rule.roles import Ascent, Gate, Rounding, has_role
 from .stage import Meetings, Stage
 
 
@@ -18,7 +19,7 @@ def check_route(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> 
 
 
 def _impossible(earlier: Stage, later: Stage) -> str | None:
-    if earlier.rule.role == "rounding":
+    if has_role(earlier.rule, Rounding):
         return (
             f"{later.title} after {earlier.title} would work on an update that is already rounded. "
             f"Move {earlier.title} to the end of the chain."
@@ -28,18 +29,18 @@ def _impossible(earlier: Stage, later: Stage) -> str | None:
             f"{later.title} takes the per-example gradients, so {earlier.title} before it would "
             f"have no effect. Begin the chain with {later.title}."
         )
-    accumulates = earlier.rule.role == "gate" and not earlier.rule.needs_grad
+    accumulates = has_role(earlier.rule, Gate) and not earlier.rule.needs_grad
     for one, other in ((earlier, later), (later, earlier)):
-        if one.needs is not None and other.rule.role == "ascent":
+        if one.needs is not None and has_role(other.rule, Ascent):
             return f"{one.title} cannot work with the second gradient of {other.title}. Drop one."
     if later.needs == "objective" and accumulates:
         return (
             f"{later.title} cannot stand inside or after {earlier.name}: its loss belongs to one "
             "micro-batch. Add up the micro-batches in the loss, or accumulate with fo.Updater."
         )
-    if later.rule.role != "ascent":
+    if not has_role(later.rule, Ascent):
         return None
-    if earlier.rule.role == "ascent":
+    if has_role(earlier.rule, Ascent):
         return f"A chain takes one SAM stage, but has {earlier.title} and {later.title}. Drop one."
     if accumulates:
         gate = earlier.name
@@ -71,7 +72,7 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
             f"{later.title} after {earlier.title} flips the sign twice, so the loss would rise. "
             f"Keep one of them: a ready-made optimizer already applies its rate.{waiver}"
         )
-    if earlier.rule.role == "ascent" and later.switch == "maximize":
+    if has_role(earlier.rule, Ascent) and later.switch == "maximize":
         if later.disabled:
             return None
         return (

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import outside_transforms
 from .._rule import int8_blocks
 from .._rule.formats import format_for
+from .._rule.graph_analysis import made_from_weights
+from .._rule.hook_tracing import stand_in
 from .._rule.numerics import promote, rounded_at_random, working_dtype
 from .._rule.random_bits import as_int32, element_bits, positions_in, uniform
-from .._rule.weight_copies import Trace, marked_state
+from .._rule.tracing import Tracer, Untraceable, trace
 from .._trees.leaves import Leaves
 from .._trees.shards import as_shard_of, first_position, local
 from .._trees.structure import Flat, Tree, flatten
@@ -76,38 +77,46 @@ def compressed(stage: Stage, leaves: Leaves, first: Tree) -> Tree:
     for place, leaf, in_blocks in _owned(stage, leaves, flat):
         value = values[place]
         if value.is_floating_point() and value.shape == leaves.tensors[leaf].shape:
-            if copies is None or flat.paths[place] in copies:
+            if copies is None or str(flat.paths[place]) in copies:
                 values[place] = promote(value)
             else:
                 values[place] = _packed(value, None) if in_blocks else value.to(torch.bfloat16)
     return flat.structure.unflatten(values)
 
 
-def _made_from_weights(stage: Stage, leaves: Leaves) -> frozenset[Any] | None:
-    """The paths of that state, or `None` if the functions do not run on stand-ins."""
-    plain, members, states = stage.plain, stage.members, []
+def _made_from_weights(stage: Stage, leaves: Leaves) -> set[Any] | None:
+    """The paths of that state, or `None` if the functions cannot be traced."""
+    plain, members, meta, firsts = stage.plain, stage.members, torch.device("meta"), []
     assert plain is not None
 
-    def by_path(state: Tree) -> Mapping[Any, Any]:
-        states.append(state)
+    def inputs(tracer: Tracer, name: str) -> list[Tensor]:
+        """One input stands for all leaves: only what is computed from it matters."""
+        source = stand_in(tracer, name, (), torch.float32, meta)
+        return [source.expand(tensor.shape).contiguous() for tensor in leaves.tensors]
+
+    def tensors_by_path(state: Tree) -> dict[str, Tensor]:
         flat = flatten(state)
-        return dict(zip(flat.paths, flat.values, strict=True))
+        pairs = zip(flat.paths, flat.values, strict=True)
+        return {str(path): value for path, value in pairs if isinstance(value, Tensor)}
+
+    def init(tracer: Tracer) -> Any:
+        firsts.append(plain.init(leaves.subtree(inputs(tracer, "param"), members)))
+        return tensors_by_path(firsts[0])
+
+    def update(tracer: Tracer) -> Any:
+        flat = flatten(firsts[0])
+        old = [
+            tracer.input(value, f"state.{path}") if isinstance(value, Tensor) else value
+            for path, value in zip(flat.paths, flat.values, strict=True)
+        ]
+        arguments = inputs(tracer, "grad"), flat.structure.unflatten(old), inputs(tracer, "param")
+        return tensors_by_path(plain.call(leaves, members, *arguments, {}, None)[1])
 
     try:
-        with outside_transforms(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            grads, params = (
-                [torch.ones(tensor.shape, device="meta") for tensor in leaves.tensors]
-                for _ in range(2)
-            )
-            return marked_state(
-                lambda: by_path(plain.init(leaves.subtree(params, members))),
-                lambda _: by_path(
-                    plain.call(leaves, members, grads, states[-1], params, {}, None)[1]
-                ),
-                Trace(params),
-            )
-    except Exception:
+        first, step = (trace(function, meta, lenient=True) for function in (init, update))
+    except Untraceable:
         return None
+    return made_from_weights(first, step, step.outputs)
 
 
 def call_compressed(

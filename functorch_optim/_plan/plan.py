@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.devices import uploaded
+from .._compat.autocast import autocast_types, without_autocast
+from .._compat.devices import as_device_tensor
 from .._rule.formats import first_state, reformatted
+from .._rule.formula import formula_of
 from .._rule.numerics import initial_dtype, initial_scalar, is_half
 from .._rule.plain import is_empty
 from .._rule.random_bits import stream_of
+from .._rule.roles import Ascent, Rounding, has_role
 from .._rule.rule import LeafState, Rule
 from .._rule.specs import Specs, StateSpec, has_leaf_state, state_specs
 from .._rule.transformation import GradientTransformation
@@ -41,6 +44,7 @@ class Plan:
         self.labels = [builder.label(i) for i in range(len(tensors))]
         moving = [tensor for tensor, still in zip(tensors, self.frozen, strict=True) if not still]
         self.device = (moving or tensors)[0].device if tensors else torch.device("cpu")
+        self.autocast_types = autocast_types(moving)
         trainable = frozenset([i for i, still in enumerate(self.frozen) if not still])
         self.stages = settled(stages, trainable, len(tensors))
         self._routes = by_leaf(self.stages, len(tensors))
@@ -61,11 +65,11 @@ class Plan:
         for stage in self.plain:
             check_whole_tree(stage, self.leaves, trainable)
         self.runs_without_grads = any(not stage.rule.needs_grad for stage in self.stages)
-        ascents = [stage for stage in self.stages if stage.rule.role == "ascent"]
+        ascents = [stage for stage in self.stages if has_role(stage.rule, Ascent)]
         self.ascent = ascents[0] if ascents else None
         # SAM's first pass ends at the ascent. The step itself is all the rest.
         self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()
-        self.main_pass = tuple([stage for stage in self.stages if stage.rule.role != "ascent"])
+        self.main_pass = tuple([stage for stage in self.stages if not has_role(stage.rule, Ascent)])
         self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
         self.rates_of: dict[int, dict[str, int]] = {}  # the same by the stage's position
         for key, (position, leaf) in self.rate_metrics.items():
@@ -99,6 +103,12 @@ class Plan:
     def without_tensors(self) -> "Plan":
         """For those who keep a plan, and must not keep the parameters alive."""
         return self.with_tensors(())
+
+    def ascent_due(self, count: Tensor) -> Tensor | None:
+        """Whether the step at this count takes a second gradient. `None` means always."""
+        rule = self.ascent and self.ascent.variants[0]
+        assert has_role(rule, Ascent)
+        return rule.ascent_due(count.clone())
 
     def clocks(self) -> set[str]:
         """The keys of the counts that the stages' schedules read."""
@@ -140,7 +150,7 @@ class Plan:
         if not self.drawing:
             return None
         streams = [stream_of(name) for name in self.leaves.numbered or self.leaves.names] or [0]
-        return uploaded(torch.tensor(streams, device="cpu"), self.device, torch.int64)
+        return as_device_tensor(streams, self.device, torch.int64)
 
     def residual_key(self, stage: Stage, leaf: int, dtype: torch.dtype) -> str | None:
         """The state that a stage must see added to a leaf's weights, which have this dtype."""
@@ -156,7 +166,7 @@ class Plan:
 
     def anchor_keys(self, stage: Stage, leaf: int, dtype: torch.dtype) -> tuple[str, ...]:
         """The state of earlier stages that moves along with this stage's rounding errors."""
-        route = self.route(leaf) if stage.rule.role == "rounding" and is_half(dtype) else []
+        route = self.route(leaf) if has_role(stage.rule, Rounding) and is_half(dtype) else []
         own = [(s, key) for s in route for key in s.rule.anchor_keys]
         return tuple([s.prefix + key for s, key in own if key in self.state_specs(s, leaf)])
 
@@ -170,7 +180,10 @@ class Plan:
 
     def ask_for_specs(self, stage: Stage, rule: Rule, leaf: int) -> Specs:
         try:
-            return state_specs(rule, as_pairs(self.leaves.tensors[leaf]))
+            param = as_pairs(self.leaves.tensors[leaf])
+            if torch.compiler.is_compiling():
+                return state_specs(rule, param)
+            return formula_of(rule).state_specs(param)
         except (ValueError, IndexError, RuntimeError) as error:
             name = self.leaves.names[leaf]
             raise ValueError(f"{stage.title} cannot take {name!r}: {error}") from error
@@ -196,7 +209,7 @@ class Plan:
         scalars: dict[str, float] = {}
         for stage in self.stages:
             may_count = [own.field.is_hyperparameter for own in stage.values.values()]
-            counts = stage.clock == COUNT and (True in may_count or stage.rule.role == "ascent")
+            counts = stage.clock == COUNT and (True in may_count or has_role(stage.rule, Ascent))
             if counts or stage.position in self.drawing:
                 scalars[COUNT] = 0
             for name, value in stage.tree_scalars().items():
@@ -245,9 +258,10 @@ class Plan:
             if specs:
                 alike = rule.elementwise and all([s.shape == param.shape for s in specs.values()])
                 given = param if alike or sharding_of(param) is None else joined(param)
-                for key, tensor in first_state(rule, given, stored_as).items():
-                    copied = tensor is given or not rule._is_builtin  # it may be a view
-                    tensor = tensor.to(param.device, copy=copied)
+                with without_autocast(self.autocast_types):
+                    first = first_state(rule, given, stored_as)
+                for key, tensor in first.items():
+                    tensor = tensor.to(param.device, copy=not _makes_new_state(rule, param))
                     state[stage.prefix + key] = distributed_like(tensor, param)
             for key, value in rule.init_leaf_scalars(name).items():
                 state[stage.prefix + key] = initial_scalar(value, self.device)
@@ -258,7 +272,8 @@ class Plan:
         states, stateful, params = {}, [], [as_pairs(param) for param in params]
         for stage in self.plain:
             assert stage.plain is not None
-            state = stage.plain.init(self.leaves.subtree(params, stage.members))
+            with without_autocast(self.autocast_types):
+                state = stage.plain.init(self.leaves.subtree(params, stage.members))
             if not is_empty(state):
                 # Copies, because it may hold the parameters, which an in-place step changes.
                 state = map_tensors(torch.clone, state)
@@ -289,6 +304,12 @@ class Plan:
 
 def _first(stages: Sequence[Stage]) -> Stage | None:
     return stages[0] if stages else None
+
+
+def _makes_new_state(rule: Rule, param: Tensor) -> bool:
+    """Otherwise the state may be a view of the weights, which an in-place step changes."""
+    compiling = torch.compiler.is_compiling()
+    return not compiling and formula_of(rule).initializes_elementwise(param.dtype)
 
 
 def _stream(stage: Stage) -> int:

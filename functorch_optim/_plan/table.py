@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._compat.devices import is_capturing, uploaded
+from .._compat.devices import as_device_tensor, is_capturing
 from .._compat.torch_private import is_traced
 from .._rule.fields import is_number
 from .._rule.numerics import scalar_dtype
@@ -67,13 +67,7 @@ class HyperTable:
         self._all_numbers = all(
             [is_number(r.value.given) and is_number(r.value.factor) for r in self.rows]
         )
-        # What `vector` needs. It is put on the device when the engine first asks.
-        self.numbers: list[float | None] = []  # `None` for a tensor or a schedule
-        self.closed: list[int] = []  # the rows that `with_closed` fills
-        self._uploaded: Tensor | None = None  # it stays in its place, for a CUDA graph to read
-        self._indices: dict[tuple[int, ...], Tensor] = {}
-        self._open: list[int] = []
-        self._places: list[dict[str, int | Tensor]] = []
+        self.version = 0  # It counts the calls of `assign`.
 
     def row(self, stage: Stage, name: str, leaf: int) -> int:
         rows, values, _ = self._slots[stage.position][name]
@@ -88,7 +82,7 @@ class HyperTable:
 
     def assign(self, by_source: Mapping[Any, Any]) -> None:
         """Give new numbers or tensors to the rows that stand for these places in param groups."""
-        self.numbers, self._all_numbers = [], False
+        self.version, self._all_numbers = self.version + 1, False
         for i, row in enumerate(self.rows):
             if row.value.source in by_source:
                 given = by_source[row.value.source]
@@ -99,7 +93,7 @@ class HyperTable:
         now: Sequence[Tensor]
         if self._all_numbers and not (is_traced() or is_capturing(self._device)):
             numbers = [row.value.scaled(row.value.given) for row in self.rows]
-            now = self._upload(numbers, scalar_dtype(self._device)).unbind()
+            now = as_device_tensor(numbers, self._device, scalar_dtype(self._device)).unbind()
         else:
             now = [v.scaled(v.unscaled(counts.get(c), self._device)) for v, c, _, _ in self.rows]
         return [
@@ -110,68 +104,12 @@ class HyperTable:
             for slots in self._slots
         ]
 
-    def vector(self, counts: Mapping[str, Tensor]) -> Tensor:
-        """Every row at this step but the closed ones. Tensors are read on their device."""
-        if self._uploaded is None or len(self.numbers) < len(self.rows):
-            self._uploaded = self._upload_numbers()
-        return self._filled(self._uploaded, self._open, counts)
-
-    def with_closed(self, vector: Tensor, counts: Mapping[str, Tensor]) -> Tensor:
-        """Fill in the schedules that depend on nothing but a count, which a script may record."""
-        return self._filled(vector, self.closed, counts)
-
-    def upcoming(self, counts: Mapping[str, Tensor]) -> dict[tuple[int, str, int], Tensor]:
-        """Those schedules at the counts after a step, under the keys of `Row.sample`."""
-        return self._samples([i for i in self.closed if not self.rows[i].value.ahead], counts)
-
-    def _samples(
-        self, rows: Sequence[int], counts: Mapping[str, Tensor]
-    ) -> dict[tuple[int, str, int], Tensor]:
-        distinct = {self.rows[i].sample: self.rows[i] for i in rows}
-        return {
-            key: row.value.unscaled(counts.get(row.clock), self._device)
-            for key, row in distinct.items()
-        }
-
-    def _filled(self, vector: Tensor, rows: list[int], counts: Mapping[str, Tensor]) -> Tensor:
-        if not rows:
-            return vector
-        samples = self._samples(rows, counts)
-        values = [self.rows[i].value.scaled(samples[self.rows[i].sample]) for i in rows]
-        return vector.index_put((self._indices[tuple(rows)],), torch.stack(values))
-
-    def split(self, vector: Tensor) -> list[Values]:
-        """What `separate` gives, from what `vector` gave."""
-        return [{name: vector[place] for name, place in own.items()} for own in self._places]
-
-    def _upload_numbers(self) -> Tensor:
-        values = [row.value for row in self.rows]
-        numbers = [
-            v.scaled(v.given) if is_number(v.given) and is_number(v.factor) else None
-            for v in values
-        ]
-        moving = [i for i, number in enumerate(numbers) if number is None]
-        if self._uploaded is None:
-            self.closed = [i for i in moving if values[i].is_closed]
-        self._open = sorted(set(moving) - set(self.closed))
-        for rows in {tuple(self.closed), tuple(self._open)} - {(), *self._indices}:
-            self._indices[rows] = self._upload(rows, torch.int64)
-        self._places = self._places or [
-            {
-                name: self._upload(slot.each(), torch.int64) if slot.only is None else slot.only
-                for name, slot in slots.items()
-            }
+    def places(self) -> list[dict[str, int | list[int]]]:
+        """For each stage and hyperparameter: its row, or each leaf's row if they differ."""
+        return [
+            {name: slot.each() if slot.only is None else slot.only for name, slot in slots.items()}
             for slots in self._slots
         ]
-        known = [0 if number is None else number for number in numbers]
-        vector = self._upload(known, scalar_dtype(self._device), self._uploaded)
-        self._uploaded, self.numbers = vector, numbers
-        return vector
-
-    def _upload(
-        self, numbers: Sequence[Any], dtype: torch.dtype, into: Tensor | None = None
-    ) -> Tensor:
-        return uploaded(torch.tensor(numbers, dtype=dtype, device="cpu"), self._device, dtype, into)
 
 
 def _only_choice(values: PerLeaf, stage: Stage) -> int | None:

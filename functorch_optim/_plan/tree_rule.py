@@ -26,7 +26,7 @@ class TreeRule(Checked, Composite):
 
     Subclass it as a frozen dataclass. Its fields are options, and one called `mask` limits it to
     some leaves. It works in every way of running a chain, but is neither fused nor compiled, and
-    its state is never compressed. It takes no sharded parameters. Prefer a `Rule` if one will do.
+    its state is never compressed. Prefer a `Rule` if one will do.
 
     Examples:
         >>> class halved_if_worse(fo.TreeRule):
@@ -47,6 +47,8 @@ class TreeRule(Checked, Composite):
     """What `update_tree` gets as a fourth argument: an `Objective`, or the per-example gradients,
     with the batch first. Such a rule must act on all trained leaves. One that takes the examples
     begins its chain, and its `updates` are zeros."""
+    takes_shards: ClassVar[bool] = False
+    """Whether the hooks may get DTensors, as the parameters are under FSDP2."""
     state_key: ClassVar[str | None] = None
     """The key of its state in the chain's, if not the name of the class."""
 
@@ -99,7 +101,7 @@ class _Hooks(PlainFunctions):
     """A `TreeRule` as the executors call it."""
 
     is_tree_rule = True
-    kind = "TreeRule"
+    description = "TreeRule"
 
     def __init__(self, rule: TreeRule) -> None:
         def update(updates: Tree, state: Tree, *rest: Any) -> Any:
@@ -108,6 +110,7 @@ class _Hooks(PlainFunctions):
         self.init, self.update, self.needs = rule.init_tree, update, rule.takes
         self.params_by_position, self.keywords, self.takes_any_keyword = True, (), False
         self.function_name, self._key = type(rule).__name__, rule.state_key
+        self.takes_shards = rule.takes_shards
 
     def key(self, prefix: str) -> str:
         return prefix + (self._key or self.function_name)

@@ -28,11 +28,6 @@ class Value(NamedTuple):
         return callable(self.given)
 
     @property
-    def is_closed(self) -> bool:
-        """Whether it is a built-in schedule that depends on nothing but the count."""
-        return is_number(self.factor) and getattr(self.given, "_is_closed", bool)()
-
-    @property
     def is_zero(self) -> bool:
         """Whether it is a plain 0 or False, which no step can change."""
         return isinstance(self.given, int | float) and not self.given
@@ -42,7 +37,8 @@ class Value(NamedTuple):
         if not self.scheduled:
             return as_scalar(self.given, device)
         assert count is not None
-        return as_scalar(self.given(count + self.ahead if self.ahead else count), device)
+        # The sum is a copy, which the schedule may overwrite.
+        return as_scalar(self.given(count + self.ahead), device)
 
     def scaled(self, unscaled: Any, for_groups: bool = False) -> Any:
         """The value that a leaf gets, or the one that its param group shows."""

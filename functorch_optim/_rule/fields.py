@@ -5,16 +5,25 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from .._compat.hydra import keep_whole
 from .._trees.leaves import by_name
-from .._trees.selectors import Selector, check_mask
+from .._trees.selectors import Mask, Selector, check_mask
 from .._trees.structure import is_tree
+
+
+def _short_repr(self: Any) -> str:
+    """A dataclass without the fields that have their defaults, so that signatures stay short."""
+    given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+    return (
+        f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +47,8 @@ class Range:
     above: float = -math.inf
     at_most: float | None = None
     below: float = math.inf
+
+    __repr__ = _short_repr
 
     def __contains__(self, value: float) -> bool:
         low = value > self.above if self.at_least is None else value >= self.at_least
@@ -80,6 +91,8 @@ class Traits:
     listed: bool = True
     yields_key: bool = False
 
+    __repr__ = _short_repr
+
 
 HYPERPARAMETER, MASK = "hyperparameter", "mask"
 _NO_TRAITS = Traits()
@@ -87,24 +100,26 @@ _NO_TRAITS = Traits()
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 """A function from the step count, which starts at 0, to a value."""
 
-Hyper: TypeAlias = Annotated[
-    float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any], HYPERPARAMETER
-]
+# `help` shows an alias of this type by its name, and not as the long union that it stands for.
+Hyper = TypeAliasType(
+    "Hyper",
+    Annotated[float | Tensor | Schedule | Mapping[Any, Any] | Sequence[Any], HYPERPARAMETER],
+)
 """A hyperparameter: a number, a 0-d tensor, a schedule, or a tree of these like the params."""
 
-NonNegative: TypeAlias = Annotated[Hyper, Range(at_least=0)]
-Positive: TypeAlias = Annotated[Hyper, Range(above=0)]
-Bound: TypeAlias = Annotated[Hyper, Range(above=0, at_most=math.inf)]
-Fraction: TypeAlias = Annotated[Hyper, Range(at_least=0, at_most=1)]
-Decay: TypeAlias = Annotated[Hyper, Range(at_least=0, below=1)]
-Betas: TypeAlias = tuple[Decay, Decay]
-ThreeBetas: TypeAlias = tuple[Decay, Decay, Decay]
-MaskedDecay: TypeAlias = Annotated[NonNegative, Traits(zeroed_by_mask=True)]
-Level: TypeAlias = Annotated[float | Tensor, Range()]
-Size: TypeAlias = Annotated[float, Range(at_least=0)]
-Count: TypeAlias = Annotated[int, Range(at_least=0)]
-PositiveCount: TypeAlias = Annotated[int, Range(at_least=1)]
-Seed: TypeAlias = Annotated[int, Range(at_least=0, below=2**32), Traits(listed=False)]
+NonNegative = TypeAliasType("NonNegative", Annotated[Hyper, Range(at_least=0)])
+Positive = TypeAliasType("Positive", Annotated[Hyper, Range(above=0)])
+Bound = TypeAliasType("Bound", Annotated[Hyper, Range(above=0, at_most=math.inf)])
+Fraction = TypeAliasType("Fraction", Annotated[Hyper, Range(at_least=0, at_most=1)])
+Decay = TypeAliasType("Decay", Annotated[Hyper, Range(at_least=0, below=1)])
+Betas = TypeAliasType("Betas", tuple[Decay, Decay])
+ThreeBetas = TypeAliasType("ThreeBetas", tuple[Decay, Decay, Decay])
+MaskedDecay = TypeAliasType("MaskedDecay", Annotated[NonNegative, Traits(zeroed_by_mask=True)])
+Level = TypeAliasType("Level", Annotated[float | Tensor, Range()])
+Size = TypeAliasType("Size", Annotated[float, Range(at_least=0)])
+Count = TypeAliasType("Count", Annotated[int, Range(at_least=0)])
+PositiveCount = TypeAliasType("PositiveCount", Annotated[int, Range(at_least=1)])
+Seed = TypeAliasType("Seed", Annotated[int, Range(at_least=0, below=2**32), Traits(listed=False)])
 
 
 class Field(NamedTuple):
@@ -136,7 +151,12 @@ def fields_of(cls: type) -> dict[str, Field]:
     }
 
 
+def unaliased(hint: Any) -> Any:
+    return unaliased(hint.__value__) if isinstance(hint, TypeAliasType) else hint
+
+
 def field_of(hint: Any) -> Field:
+    hint = unaliased(hint)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is tuple and Ellipsis not in arguments:
         return Field(tuple, items=tuple(field_of(argument) for argument in arguments))
@@ -147,7 +167,7 @@ def field_of(hint: Any) -> Field:
             field = _noted(field, note)
         return field
     is_union = origin in (typing.Union, types.UnionType)
-    if hint is Selector or (is_union and Selector in arguments):
+    if hint is Selector or (is_union and (Selector in arguments or Mask in arguments)):
         return Field(MASK, optional=True)
     if is_union and arguments[1:] == (type(None),):
         inner = field_of(arguments[0])

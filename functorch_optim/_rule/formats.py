@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._trees.shards import as_shard_of, local, sharding_of, split_axes
 from . import int8_blocks
+from .formula import formula_of
 from .numerics import promote, rounded_at_random
 from .random_bits import element_bits, uniform
 from .rule import LeafState, Rule
@@ -92,7 +93,8 @@ def first_state(rule: Rule, param: Tensor, stored_as: Format | None) -> LeafStat
     """`init_leaf` in a format. Where it can, it never holds a large leaf's state in float32."""
     if stored_as is None:
         return rule.init_leaf(promote(param))
-    if not (rule._is_builtin and rule.elementwise and local(param).numel() > _SLICE):
+    is_large = not torch.compiler.is_compiling() and local(param).numel() > _SLICE
+    if not (is_large and formula_of(rule).initializes_elementwise(param.dtype)):
         return stored_as.nearest(rule.init_leaf(promote(param)))
     parts = [stored_as.nearest(rule.init_leaf(promote(part))) for part in _slices(param)]
     state = {}

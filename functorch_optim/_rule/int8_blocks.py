@@ -67,7 +67,7 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
     sizes = blocks.abs()
     signed = (sizes - blocks).sum(1, keepdim=True) > 0  # a minimum costs four times as much
     mantissa, unit = map(computed_once, _layout(sizes, signed))
-    scales = unit * (1 + mantissa / 8)
+    scales = unit * (1 + mantissa.float() / 8)
     scales, per_unit = computed_once(torch.where(signed, -scales, scales)), computed_once(1 / unit)
     units, normal = sizes * per_unit, (1 << mantissa).float()
     # Below `normal`, codes are evenly spaced, as they are in the octave that this moves them to.

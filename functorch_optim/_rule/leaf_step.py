@@ -13,20 +13,25 @@ from .rule import LeafState, Rule, Stepped, advance_leaf
 from .scalars import Extended, Scalars
 
 
-class Place(NamedTuple):
+class Positions(NamedTuple):
     """Where the elements that a hook is given lie in their leaves."""
 
-    positions: Tensor  # int32, like the gradient
-    real: Tensor | None = None  # in a pack, the elements that are no padding
-    keeps_state: bool = True  # whether this pass writes state at all
+    numbers: Tensor  # In int32, with the gradient's shape.
+    real: Tensor | None = None  # In a pack, the elements that are no padding.
+    keeps_state: bool = True  # Whether this pass writes state at all.
 
 
 def as_seen(
-    rule: Rule, stored_as: Format | None, grad: Tensor, stored: LeafState, s: Scalars, place: Place
+    rule: Rule,
+    stored_as: Format | None,
+    grad: Tensor,
+    stored: LeafState,
+    s: Scalars,
+    place: Positions,
 ) -> tuple[LeafState, Scalars]:
     """The state and the scalars that the rule's hooks get."""
     if rule.needs_uniform:
-        bits = element_bits(place.positions, getattr(s, RANDOM_KEY), 0)
+        bits = element_bits(place.numbers, getattr(s, RANDOM_KEY), 0)
         s = Extended(s, {"uniform": uniform(bits).to(grad.dtype)})
     return stored if stored_as is None else stored_as.read(stored, grad.dtype), s
 
@@ -36,7 +41,7 @@ def advance_stored(
     stored_as: Format | None,
     arguments: tuple[Tensor, LeafState, Tensor, Scalars],
     on: Tensor | None,
-    place: Place,
+    place: Positions,
     surely_on: bool = False,
 ) -> Stepped:
     """`advance_leaf` for a stage that draws. The update comes from the unrounded new state.
@@ -50,7 +55,7 @@ def advance_stored(
     update, changed = advance_leaf(rule, grad, state, param, s, None)
     if place.keeps_state:
         key = getattr(scalars, RANDOM_KEY)
-        changed = stored_as.written(changed, place.positions, key, place.real)
+        changed = stored_as.written(changed, place.numbers, key, place.real)
     else:
         changed = {key: new for key, new in changed.items() if key not in stored_as.keys}
     kept = {key: new.view(stored[key].shape) for key, new in changed.items()}

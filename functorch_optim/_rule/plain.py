@@ -19,8 +19,9 @@ class PlainFunctions:
 
     # What only a `TreeRule` says of itself.
     is_tree_rule = False
-    kind = "pair of plain functions"
+    description = "pair of plain functions"
     needs: str | None = None
+    takes_shards = True
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         if not (callable(init) and callable(update)):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .branching import branched
 from .fields import Checked
-from .scalars import Scalars, Unavailable
+from .scalars import Copies, Scalars, Unavailable
 from .transformation import GradientTransformation
 
 LeafState: TypeAlias = dict[str, Tensor]
@@ -52,12 +52,10 @@ class Rule(Checked, GradientTransformation):
     """
 
     role: ClassVar[Role] = None
-    """What the rule is to its chain. Four roles only serve the checks of a chain's order:
-    `"optimizer"` normalises the gradient, `"decay"` adds weight decay, `"rate"` owns `lr` and
-    negates, and `"weights"` reads the new weights. A `"gate"` is for `fo.gated`. The update of an
-    `"ascent"` is the offset at which the gradient is taken again, as in `fo.sam`. A
-    `"rounding"` ends its chain, and leads the update to a weight that the dtype can hold. A
-    `"comparison"` is for `fo.compared`."""
+    """What the rule is to the checks of its chain's order: `"optimizer"` normalises the gradient,
+    `"decay"` adds weight decay, `"rate"` owns `lr` and negates, and `"weights"` reads the new
+    weights. `"gate"`, `"ascent"`, `"rounding"` and `"comparison"` are the roles of the subclasses
+    `fo.Gate`, `fo.Ascent`, `fo.Rounding` and `fo.Comparison`."""
     elementwise: ClassVar[bool] = True
     """Whether hooks may be given slices of a leaf, or many leaves packed together. The engine
     verifies this before it relies on it. False keeps each leaf whole without a check."""
@@ -107,10 +105,9 @@ class Rule(Checked, GradientTransformation):
     get their `param` with it added."""
     anchor_keys: ClassVar[tuple[str, ...]] = ()
     """Copies of the weights from which the rule measures its progress. They move along with the
-    errors of a `"rounding"` stage, so that their distance from `param` holds only the updates."""
-    gate_clock: ClassVar[str] = "open_steps"
-    """For a gate: the state key that counts the steps on which it opened."""
+    errors of a `fo.Rounding`, so that their distance from `param` holds only the updates."""
 
+    # Only guesses that change no update rest on this: the order checks, and an unknown shape.
     _is_builtin: ClassVar[bool] = True
 
     if TYPE_CHECKING:  # mypy writes no __init__ for a dataclass without fields
@@ -212,28 +209,11 @@ class Rule(Checked, GradientTransformation):
         """
         return None
 
-    def ascent_due(self, count: Tensor) -> Tensor | None:
-        """For an ascent: return whether this step takes a second gradient. `None` means always.
-
-        Args:
-            count: The number of steps so far, as an integer tensor.
-        """
-        return None
-
-    # The three hints below change no result.
     def _sign(self) -> int | None:
         """For the order checks: -1 if the rule negates its input, 1 if not, `None` if unknown."""
         if self.role == "rate":
             return -1
         return 1 if self._is_builtin or (self.role and "lr" not in self._fields) else None
-
-    def _measures_norm(self) -> bool:
-        """Whether the only sum is that of the squares of the gradient, over the tree."""
-        return False
-
-    def _factor(self) -> str | None:
-        """The scalar by which `update_leaf` multiplies, if that is all it does."""
-        return None
 
     def _with(self, changes: Mapping[str, Any]) -> Self:
         changed = object.__new__(type(self))
@@ -280,10 +260,11 @@ def advance_leaf(
 ) -> Stepped:
     """Run `update_leaf`. Shapes and dtypes stay the same, and so does the state where not `on`."""
     update, changed = run_update(rule, grad, state, param, s)
-    if not rule._is_builtin:
-        check_entries(rule, state, changed)
-        if update.shape != grad.shape or update.dtype != grad.dtype:
-            update = update.to(grad.dtype).expand(grad.shape)
+    if update.shape != grad.shape or update.dtype != grad.dtype:
+        update = update.to(grad.dtype).expand(grad.shape)
+    if not changed:
+        return update, changed
+    check_entries(rule, state, changed)
     kept = {}
     for key, new in changed.items():
         old = state[key]
@@ -293,21 +274,29 @@ def advance_leaf(
     return update, kept
 
 
-def check_entries(rule: Rule, state: LeafState, changed: LeafState) -> None:
-    hook = f"{type(rule).__name__}.update_leaf"
+def check_entries(rule: Rule, state: Mapping[str, Any], changed: LeafState) -> None:
+    """Check what `update_leaf` has returned against the old state, or against its specs."""
     for key, new in changed.items():
-        if key not in state or new.shape != state[key].shape:
-            raise ValueError(
-                f"{hook} returned state {key!r} that init_leaf did not create in that shape. "
-                "State must keep its keys and shapes."
-            )
-        if key == INCOMING and rule.role == "comparison" and new is not state[key]:
-            raise ValueError(f"{hook} returned the entry {key!r}, which it may only read.")
-        if key in rule.scratch_keys and rule.role != "ascent" and new is not state[key]:
-            raise ValueError(
-                f"{hook} returned the scratch entry {key!r}, which only an ascent may write. "
+        if key == INCOMING and rule.role == "comparison" and new is not state.get(key):
+            problem = f"the entry {key!r}, which it may only read."
+        elif key in rule.scratch_keys and rule.role != "ascent" and new is not state.get(key):
+            problem = (
+                f"the scratch entry {key!r}, which only an ascent may write. "
                 "Keep what must last in the state from init_leaf."
             )
+        elif key not in state or new.shape != state[key].shape:
+            problem = (
+                f"state {key!r} that init_leaf did not create in that shape. "
+                "State must keep its keys and shapes."
+            )
+        else:
+            continue
+        raise ValueError(f"{type(rule).__name__}.update_leaf returned {problem}")
+
+
+def call_scalar_hook(rule: Rule, hook: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Call `prepare` or `scalars`."""
+    return dict(getattr(rule, hook)(Copies(values)))
 
 
 def given_keys(rule: Rule) -> tuple[str, ...]:

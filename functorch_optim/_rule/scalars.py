@@ -41,6 +41,13 @@ class Extended(Scalars):
         return self._values[name] if name in self._values else getattr(self._others, name)
 
 
+class Copies(Scalars):
+    """Hands out a copy of each value, so that a hook's `count += 1` changes no state."""
+
+    def _get(self, name: str) -> Any:
+        return self._values[name].clone()
+
+
 class Unavailable:
     """Stands in for a value that a hook must not use, and says why if it does."""
 

@@ -1,19 +1,23 @@
-"""What a rule's leaf hooks read besides their arguments, found from their bytecode.
+"""What a hook or a schedule reads besides its arguments, found from its bytecode.
 
-A hook may be rerun, packed or compiled only if all that it reads is known. Constants and functions
-qualify, because the engine can notice when their names are bound to something else. A list, a
-config object or Python's `random` does not.
+A graph may stand in for a function only if all that the function reads is known. Constants and
+functions qualify, because the engine can notice when their names are bound to something else. A
+list, a config object or Python's `random` does not.
 """
 
 import builtins
+import contextlib
+import copy
 import dataclasses
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import numbers
+import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,43 +38,72 @@ _PURE_BUILTINS = (
 _MISSING = object()
 
 
-class Unknown(Exception):
-    """The hooks read or write something whose changes cannot be followed. The text says what."""
+class _Unknown(Exception):
+    """A function reads or writes something whose changes cannot be followed. The text says what."""
 
 
 class Variables:
-    """The outer variables of a rule's `measure` and `update_leaf`, with their values now.
+    """The outer variables of some methods of an object, or of a function, with their values now."""
 
-    Making one raises `Unknown` if the list cannot be complete.
-    """
+    has_changed_before = False
 
-    def __init__(self, rule: Rule) -> None:
-        self.logs: list[list[Any]] = []  # lists that the hooks append to, and never read
-        self._watched: list[tuple[Callable[[], Any], Any]] = []
-        self._attributes = {"measure", "update_leaf"}
-        self._owners: list[Any] = [rule]  # objects and classes of which attributes may be read
-        self._visited: set[int] = set()
+    def __init__(self, owner: Any, methods: Sequence[str]) -> None:
+        self.unknown = ""  # Why the list of variables cannot be complete.
+        self.logs: list[list[Any]] = []  # Lists that the methods append to, and never read.
+        self._readers: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
+        self._attributes = set(methods)
+        self._owners: list[Any] = []  # Objects and classes of which attributes may be read.
+        self._seen: set[int] = set()
         done: set[tuple[int, str]] = set()
-        while todo := [
-            (owner, name)
-            for owner, name in itertools.product(self._owners, sorted(self._attributes))
-            if (id(owner), name) not in done
-        ]:
-            for owner, name in todo:
-                done.add((id(owner), name))
-                self._attribute(owner, name)
+        try:
+            self._value("an attribute of its own", owner)
+            while todo := [
+                (each, name)
+                for each, name in itertools.product(self._owners, sorted(self._attributes))
+                if (id(each), name) not in done
+            ]:
+                for each, name in todo:
+                    done.add((id(each), name))
+                    self._attribute(each, name)
+        except _Unknown as unknown:
+            self.unknown, self._readers, self._values = str(unknown), [], []
 
-    def unchanged(self) -> bool:
-        return all(read() is value for read, value in self._watched)
+    def changed(self) -> bool:
+        return not all(map(operator.is_, map(operator.call, self._readers), self._values))
 
-    def identity(self) -> tuple[Any, ...]:
-        return tuple(
-            [(type(value), value) for _, value in self._watched if type(value) is not list]
-        )
+    @staticmethod
+    def any_changed(several: Sequence["Variables"]) -> Callable[[], bool]:
+        """A quick test of whether one of them has `changed`."""
+        joined = Variables(None, ())
+        for each in dict.fromkeys(several):
+            joined._readers += each._readers
+            joined._values += each._values
+        return joined.changed
+
+    def renewed(self) -> "Variables":
+        """These variables, or if one has changed, a copy that calls them unknown from now on."""
+        if not self.changed():
+            return self
+        void = copy.copy(self)
+        void.unknown, void.has_changed_before = "reads a variable that has changed", True
+        void._readers, void._values = [], []
+        return void
+
+    @contextlib.contextmanager
+    def unlogged(self) -> Iterator[None]:
+        """A trace is no step, so it leaves no entry in the lists that the methods append to."""
+        lengths = list(map(len, self.logs))
+        try:
+            yield
+        finally:
+            for log, length in zip(self.logs, lengths, strict=True):
+                del log[length:]
 
     def _watch(self, name: str, read: Callable[[], Any], only_appended: bool = False) -> None:
         value = read()
-        self._watched.append((read, value))
+        self._readers.append(read)
+        self._values.append(value)
         if only_appended and type(value) is list:
             self.logs.append(value)
         else:
@@ -78,24 +111,28 @@ class Variables:
 
     def _attribute(self, owner: Any, name: str) -> None:
         if not isinstance(owner, type) and name in getattr(owner, "__dict__", ()):
+            if type(vars(owner)[name]) is dict and _is_library(type(owner).__module__):
+                # The library's own classes never write to a dict that they hold.
+                return self._value(name, tuple(vars(owner)[name].items()))
             return self._watch(name, functools.partial(vars(owner).get, name))
         for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if cls not in Rule.__mro__ and name in vars(cls):
                 self._watch(name, functools.partial(vars(cls).get, name))
 
     def _value(self, name: str, value: Any) -> None:
-        if isinstance(value, _CONSTANTS) or id(value) in self._visited:
+        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
             return
-        self._visited.add(id(value))
+        self._seen.add(id(value))
         if isinstance(value, types.FunctionType):
             self._function(name, value)
         elif isinstance(value, types.ModuleType):
             _require_library(value.__name__, name)
         elif isinstance(value, types.BuiltinFunctionType | types.MethodDescriptorType):
             _require_library(getattr(value, "__objclass__", value).__module__, name)
-        elif isinstance(value, type) or _is_frozen(value):
+        elif isinstance(value, type | Rule) or _is_frozen(value):
             self._owners.append(value)
             self._attributes |= {"__call__", "__init__"} if _is_outside(value) else set()
+            self._attributes |= {"__call__"} if callable(value) else set()
         else:
             for inner in _held_by(name, value):
                 self._value(name, inner)
@@ -104,19 +141,23 @@ class Variables:
         if hasattr(function, "__wrapped__"):
             self._value(name, function.__wrapped__)
         module = function.__globals__.get("__name__", "")
-        # Our own are read too: a built-in rule's hook may call a method that a subclass overrides.
+        # Of our own functions only the names count, since a subclass may override such a method.
         if _is_library(module) and not module.startswith("functorch_optim."):
             return
         if module.startswith("functorch_optim._"):
-            self._attributes |= set(function.__code__.co_names)
+            names = {name for code in _codes(function.__code__) for name in code.co_names}
+            self._attributes |= names
+            for helper in filter(inspect.isfunction, map(function.__globals__.get, names)):
+                self._value(name, helper)
             return
         if vars(function).keys() - {"__wrapped__"}:
-            raise Unknown(f"reads {name!r}, whose attributes may change")
+            raise _Unknown(f"reads {name!r}, whose attributes may change")
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._value(f"a default of {function.__name__}", default)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for step, following in _instructions(function.__code__):
-            self._instruction(step, following, function.__globals__, cells)
+        for code in _codes(function.__code__):
+            for step, following in itertools.pairwise(dis.get_instructions(code)):
+                self._instruction(step, following, function.__globals__, cells)
 
     def _instruction(
         self,
@@ -125,29 +166,29 @@ class Variables:
         namespace: dict[str, Any],
         cells: dict[str, types.CellType],
     ) -> None:
-        kind, name = step.opname, step.argval
-        outer = kind.endswith("_GLOBAL") or (kind.endswith("_DEREF") and name in cells)
+        opname, name = step.opname, step.argval
+        outer = opname.endswith("_GLOBAL") or (opname.endswith("_DEREF") and name in cells)
         appended = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append"
-        if kind.startswith(("STORE_", "DELETE_")) and (outer or kind.endswith("_ATTR")):
-            raise Unknown(f"assigns to {name!r}")
-        if kind == "IMPORT_NAME":
+        if opname.startswith(("STORE_", "DELETE_")) and (outer or opname.endswith("_ATTR")):
+            raise _Unknown(f"assigns to {name!r}")
+        if opname == "IMPORT_NAME":
             _require_library(name, name)
-        elif kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+        elif opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             if name.startswith("__") and name not in ("__name__", "__class__"):
-                raise Unknown(f"reads {name!r}, which may change")
+                raise _Unknown(f"reads {name!r}, which may change")
             self._attributes.add(name)
-        elif outer and kind.endswith("_DEREF"):
+        elif outer and opname.endswith("_DEREF"):
             self._watch(name, functools.partial(_contents, cells[name]), appended)
         elif outer and (name in namespace or not _is_pure_builtin(name)):
             self._watch(name, functools.partial(namespace.get, name, _MISSING), appended)
 
 
-def _instructions(code: types.CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
-    """Each instruction with the next, those of nested functions and comprehensions too."""
-    yield from itertools.pairwise(dis.get_instructions(code))
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of the functions and comprehensions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+            yield from _codes(constant)
 
 
 def _held_by(name: str, value: Any) -> tuple[Any, ...]:
@@ -160,13 +201,13 @@ def _held_by(name: str, value: Any) -> tuple[Any, ...]:
         return (value.__func__,)
     if isinstance(value, property):
         return (value.fget,)
-    raise Unknown(f"reads {name!r}, which may change")
+    raise _Unknown(f"reads {name!r}, which may change")
 
 
 def _contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
-    except ValueError:  # not filled yet
+    except ValueError:  # The cell is not filled yet.
         return _MISSING
 
 
@@ -191,4 +232,4 @@ def _is_library(module: str | None) -> bool:
 
 def _require_library(module: str | None, name: str) -> None:
     if not _is_library(module):
-        raise Unknown(f"uses {name!r}, which may have state of its own")
+        raise _Unknown(f"uses {name!r}, which may have state of its own")

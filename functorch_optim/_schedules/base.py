@@ -26,19 +26,6 @@ class BuiltinSchedule(Checked, ABC):
         """Whether that shows from the fields. Every schedule stays between its levels and 0."""
         return all(map(_is_not_negative, vars(self).values()))
 
-    def _is_closed(self) -> bool:
-        """Whether it reads nothing but the count and fixed numbers, so that it can be recorded."""
-        ours = type(self).__module__.partition(".")[0] == __name__.partition(".")[0]
-        return ours and all(map(_is_fixed, vars(self).values()))
-
-
-def _is_fixed(field: Any) -> bool:
-    if isinstance(field, BuiltinSchedule):
-        return field._is_closed()
-    if isinstance(field, tuple | dict):
-        return all(map(_is_fixed, field))
-    return field is None or isinstance(field, int | float | str)
-
 
 def _is_not_negative(field: Any) -> bool:
     if isinstance(field, BuiltinSchedule):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.autocast import present_autocast
 from .._plan.plan import Plan
 from .._rule.numerics import as_scalar, promote
 from .._rule.objective import EXAMPLES, LOSS, OBJECTIVE, Objective
@@ -82,13 +83,15 @@ def with_loss(
     loss = as_loss(plan, value, "value")
     if plan.search is None or leaves is None or value_fn is None:
         return {**extras, LOSS: loss}
+    autocast = present_autocast(plan.autocast_types)
 
     def at(point: Grads, with_grads: bool) -> tuple[Tensor, Any]:
         pairs = zip(leaves.tensors, point, strict=True)
         moved = [w if x is None else in_kind_of(w, x).to(w.dtype) for w, x in pairs]
-        if not with_grads:
-            return as_loss(plan, value_fn(leaves.tree(moved)), "The result of value_fn"), None
-        value, grads = value_and_grads(value_fn, leaves._replace(tensors=moved), _trained(plan))
+        with autocast():
+            if not with_grads:
+                return as_loss(plan, value_fn(leaves.tree(moved)), "The result of value_fn"), None
+            value, grads = value_and_grads(value_fn, leaves._replace(tensors=moved), _trained(plan))
         return value, list(map(as_pairs, grads))
 
     grads = grads if extras.get("grad") is None else pair(leaves, extras["grad"], "grad")

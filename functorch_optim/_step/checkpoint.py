@@ -11,6 +11,7 @@ from .._plan.builder import stages_without_leaves
 from .._plan.plain_formats import in_format_of
 from .._plan.plan import Plan, make_plan
 from .._plan.stage import COUNT, Stage
+from .._rule.roles import Rounding, has_role
 from .._rule.specs import has_leaf_state
 from .._rule.transformation import GradientTransformation, State
 from .._trees.leaves import Leaves, leaves_of
@@ -31,7 +32,7 @@ def _named_stages(tx: GradientTransformation) -> list[Stage]:
     return [
         stage
         for stage in stages_without_leaves(tx)
-        if stage.rule.role != "rounding"
+        if not has_role(stage.rule, Rounding)
         or has_leaf_state(stage.rule)
         or stage.rule.leaf_scalars
         or stage.tree_scalars()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from .._compat.autocast import without_autocast
 from .._plan.plan import Plan, make_plan
 from .._rule.formats import expanded
 from .._rule.numerics import promote
@@ -36,7 +37,8 @@ def eval_weights(plan: Plan, leaf: int, param: Tensor, state: Mapping[str, Tenso
             s = {
                 key: state[stage.prefix + key].to(weights.device, weights.dtype) for key in scalars
             }
-            found: Tensor | None = stage.rule_for(leaf).eval_leaf(own, weights, Scalars(s))
+            with without_autocast(plan.autocast_types):
+                found: Tensor | None = stage.rule_for(leaf).eval_leaf(own, weights, Scalars(s))
             if found is not None:
                 return in_kind_of(param, found).to(param.dtype, copy=True)
     return param

@@ -16,11 +16,16 @@ from .._plan.stage import COUNT, Stage
 from .._plan.table import Values
 from .._rule.numerics import scalar_dtype
 from .._rule.random_bits import RANDOM_KEY, step_keys
+from .._rule.roles import Ascent, Gate, Rounding, has_role
+from .._rule.rule import Rule
 from .._rule.scalars import Scalars
 
 
-class Visit(NamedTuple):
-    """A stage at one step. Each tensor is 0-d or has one entry a leaf, and `None` is all true."""
+class StageInputs(NamedTuple):
+    """A stage with its scalars and flags at one step.
+
+    Each tensor is 0-d, or has one entry for each leaf. A flag that is `None` is true everywhere.
+    """
 
     stage: Stage
     values: Values
@@ -31,13 +36,16 @@ class Visit(NamedTuple):
 class Executor(Protocol):
     """Runs the leaf hooks over the leaves. It may put off `apply` until the result is needed."""
 
-    def measure(self, visit: Visit) -> Sequence[Tensor]:
+    def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
+        """What the rule's `prepare` or `scalars` returns."""
+
+    def measure(self, visit: StageInputs) -> Sequence[Tensor]:
         """The rule's sums."""
 
-    def apply(self, visit: Visit) -> None:
+    def apply(self, visit: StageInputs) -> None:
         """Replace the updates by those of the rule."""
 
-    def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
+    def call(self, visit: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         """Call plain functions. If they return `None` for some leaves, say which ones remain."""
 
 
@@ -69,50 +77,48 @@ def run(
     scalars, dtype = inputs.scalars, scalar_dtype(plan.device)
     outcome = Outcome({COUNT: scalars[COUNT] + 1} if COUNT in scalars else {}, {}, {})
     flow = _Flow(inputs.has_grad)
-    previous: Visit | None = None
-    roundings: list[Visit] = []  # they wait for the last pass, as they move others' state
+    roundings: list[StageInputs] = []  # they wait for the last pass, as they move others' state
     for stage in stages:
         rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
         values = _random_key(plan, stage, inputs, dtype)
         if stage.plain is not None:
-            remaining = executor.call(Visit(stage, values, on, on), tree_on)
+            remaining = executor.call(StageInputs(stage, values, on, on), tree_on)
             if remaining is not None:
                 flow.set_has_grad(_and(flow.has_grad, remaining))
-            previous = None
             continue
 
         values.update(_first_values(stage, inputs, flow.has_grad, dtype, plan.device))
-        if rule.role == "ascent" and inputs.due is not None:
+        if has_role(rule, Ascent) and inputs.due is not None:
             on = _and(on, inputs.due)
         passes = on
         if not rule.needs_grad and flow.has_grad is not None:
             on = _and(tree_on, _true(plan.device) if inputs.only is None else inputs.only)
 
-        s = Scalars(values)  # which sees all that is added to `values`
-        values.update(rule.prepare(s))
+        if type(rule).prepare is not Rule.prepare:
+            values.update(executor.scalars(stage, "prepare", values))
         if rule.sums:
-            sums = None if previous is None else _known_norm(previous, stage)
-            sums = sums or executor.measure(Visit(stage, values, on, on))
+            sums = executor.measure(StageInputs(stage, values, on, on))
             values.update(dict(zip(rule.sums, sums, strict=True)))
-        computed = rule.scalars(s)
+        has_scalars = type(rule).scalars is not Rule.scalars
+        computed = executor.scalars(stage, "scalars", values) if has_scalars else {}
         values.update(computed)
         for name in rule.branch_scalars:  # a skipped step needs none of the costly work
-            values[name] = _and(on, getattr(s, name) > 0).to(dtype)
+            values[name] = _and(on, getattr(Scalars(values), name) > 0).to(dtype)
 
         if not rule.needs_grad and "has_grad" in computed:
             acts = _and(inputs.only, _and(tree_on, values[IS_MEMBER] > 0))
             had = _true(plan.device) if flow.has_grad is None else flow.has_grad
             flow.set_has_grad(torch.where(acts, computed["has_grad"] > 0, had))
             passes = flow.on(stage.inside)
-        if stage.opens is not None:
+        if stage.opens is not None and has_role(rule, Gate):
             opened = outcome.opened[stage.position] = _opened(stage, computed, values)
             flow.add_gate(stage.opens, _and(tree_on, opened))
             passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
             outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
-        previous = Visit(stage, values, on, passes)
-        (roundings.append if rule.role == "rounding" else executor.apply)(previous)
+        visit = StageInputs(stage, values, on, passes)
+        (roundings.append if has_role(rule, Rounding) else executor.apply)(visit)
 
-        _note_scalars(previous, computed, scalars, tree_on, outcome)
+        _note_scalars(visit, computed, scalars, tree_on, outcome)
         for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
             outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
     for visit in roundings:
@@ -159,9 +165,9 @@ def _first_values(
         values[name] = inputs.scalars[stage.vector_key(name)].to(dtype)
     for name in stage.tree_scalars():
         values[name] = inputs.scalars[stage.tree_key(name)].to(dtype)
-    if rule.role == "ascent":
+    if has_role(rule, Ascent):
         values[COUNT] = inputs.scalars[stage.clock].to(dtype)
-    if rule.role == "gate":
+    if has_role(rule, Gate):
         was_open = inputs.was_open.get(stage.position)
         values["was_open"] = (_true(device) if was_open is None else was_open).to(dtype)
     if not rule.needs_grad:
@@ -170,10 +176,7 @@ def _first_values(
         if inputs.loss is None:
             raise ValueError(f"{stage.title} needs the loss. Pass value=loss.")
         values["value"] = inputs.loss
-    if rule._is_builtin:
-        return values
-    # A hook may hand one back as other state, and the engine overwrites these in place.
-    return {name: value.clone() for name, value in values.items()}
+    return values
 
 
 def _opened(gate: Stage, computed: Values, values: Values) -> Tensor:
@@ -186,7 +189,7 @@ def _opened(gate: Stage, computed: Values, values: Values) -> Tensor:
 
 
 def _note_scalars(
-    visit: Visit,
+    visit: StageInputs,
     computed: Values,
     scalars: Mapping[str, Tensor],
     tree_on: Tensor | None,
@@ -203,19 +206,6 @@ def _note_scalars(
             outcome.scalars[key] = _next(new, scalars[key], tree_on)
     if stage.has_rate and "lr" in computed:
         outcome.rates[stage.position] = computed["lr"]
-
-
-def _known_norm(previous: Visit, stage: Stage) -> Sequence[Tensor] | None:
-    """A sum of squares that the stage before has measured and only rescaled. It saves a pass."""
-    before, values = previous.stage, previous.values
-    name, rules = before.rule._factor(), [*before.variants, *stage.variants]
-    # A user's subclass inherits the hints, but perhaps not the formulas.
-    if name is None or not all([rule._is_builtin and rule._measures_norm() for rule in rules]):
-        return None
-    if values[name].ndim or before.members != stage.members or before.inside != stage.inside:
-        return None
-    factor, squares = values[name], values[before.rule.sums[0]]
-    return [torch.where(factor == 0, 0.0, squares) * factor * factor]  # an overflow clips to 0
 
 
 def _true(device: torch.device) -> Tensor:

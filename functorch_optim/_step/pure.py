@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.autocast import without_autocast
 from .._compat.torch_private import is_traced
 from .._plan.cache import cached_plan
 from .._plan.plan import Plan, make_plan
@@ -21,7 +22,7 @@ from .asking import gradient_function, with_examples, with_loss
 from .objective import GradientAt, Grads, gradients_for_step
 from .program import Inputs, Outcome, run
 from .pure_executor import PureExecutor, as_vector
-from .sparse import Rows, has_sparse, narrowed, split_sparse, state_keys
+from .sparse import SparseRows, has_sparse, narrowed, split_sparse, state_keys
 from .state import checked_state, first_state, outer_state, with_complex_state
 from .updates import add_update
 from .without_params import leaves_of_grads, of_unknown_shape
@@ -101,15 +102,16 @@ class _PureStep:
     ) -> None:
         self.plan, self._state, self._has_params, self._extras = plan, state, has_params, extras
         self._scalars = _read_scalars(plan, state)
-        self._hypers = plan.table.separate(self._scalars)
+        with without_autocast(plan.autocast_types):
+            self._hypers = plan.table.separate(self._scalars)
         self._was_open: Mapping[int, Tensor] = {}
         self._scratch: dict[tuple[str, int], Tensor] = {}
 
     def _run(
         self, stages: Sequence[Stage], grads: Grads, due: Tensor | None
-    ) -> tuple[PureExecutor, Outcome, Mapping[int, Rows]]:
+    ) -> tuple[PureExecutor, Outcome, Mapping[int, SparseRows]]:
         plan, state, grads = self.plan, self._state, self.plan.without_frozen(grads)
-        rows: Mapping[int, Rows] = {}
+        rows: Mapping[int, SparseRows] = {}
         if has_sparse(grads):
             grads, rows = split_sparse(plan, stages, grads)
             plan, state, grads = narrowed(plan, state, grads, rows)
@@ -124,7 +126,7 @@ class _PureStep:
         """Under a transform it cannot branch on the count, and on a GPU it would wait."""
         ascent = self.plan.ascent
         assert ascent is not None
-        due = ascent.variants[0].ascent_due(self._scalars[ascent.clock])
+        due = self.plan.ascent_due(self._scalars[ascent.clock])
         if due is None:
             return True
         return due if is_traced() or not due.is_cpu else bool(due)
@@ -132,8 +134,9 @@ class _PureStep:
     def move(self, grads: Grads, due: Tensor | None) -> list[Tensor]:
         ascent = self.plan.ascent
         assert ascent is not None
-        executor, outcome, _ = self._run(self.plan.first_pass, grads, due)
-        executor.catch_up(ascent.member_leaves())
+        with without_autocast(self.plan.autocast_types):
+            executor, outcome, _ = self._run(self.plan.first_pass, grads, due)
+            executor.catch_up(ascent.member_leaves())
         self._was_open = {k: x if due is None else x | ~due for k, x in outcome.opened.items()}
         pairs = enumerate(zip(self.plan.leaves.tensors, executor.updates, strict=True))
         return [
@@ -144,8 +147,9 @@ class _PureStep:
         """The caller's weights have not changed."""
 
     def finish(self, grads: Grads) -> tuple[list[Any], State]:
-        executor, outcome, rows = self._run(self.plan.main_pass, grads, None)
-        executor.catch_up()
+        with without_autocast(self.plan.autocast_types):
+            executor, outcome, rows = self._run(self.plan.main_pass, grads, None)
+            executor.catch_up()
         executor.write_scalars(outcome.scalars)
         updates, state = executor.filled(), executor.state
         for i, own in rows.items():

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import share_memory
 from .._plan.plain_formats import call_compressed
 from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.leaf_step import Place, advance_stored, as_seen, moved_along
+from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
 from .._rule.random_bits import RANDOM_KEY, positions_in
-from .._rule.rule import INCOMING, LeafState, advance_leaf
+from .._rule.roles import Rounding, has_role
+from .._rule.rule import INCOMING, LeafState, advance_leaf, call_scalar_hook
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State
 from .objective import Grads
-from .program import Visit, of_leaf
+from .program import StageInputs, of_leaf
 
 
 def _are_few(members: Sized, count: int) -> bool:
@@ -45,7 +47,7 @@ def _entries(vector: Tensor, stage: Stage) -> Any:
 class _ByLeaf:
     """A visit's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
 
-    def __init__(self, visit: Visit, count: int) -> None:
+    def __init__(self, visit: StageInputs, count: int) -> None:
         self.stage, self.values = visit.stage, visit.values
         self.on = None if visit.on is None else _entries(visit.on.expand(count), self.stage)
         self.passes = self.on
@@ -164,7 +166,10 @@ class PureExecutor:
                 param = param + self.state[residual][plan.leaves.names[leaf]]
         return grad, state, param, visit.view(leaf, grad)
 
-    def measure(self, visit: Visit) -> list[Tensor]:
+    def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
+        return call_scalar_hook(stage.variants[0], hook, values)
+
+    def measure(self, visit: StageInputs) -> list[Tensor]:
         self.catch_up()
         stage, device, by_leaf = visit.stage, self._plan.device, _ByLeaf(visit, len(self.updates))
         table: list[dict[int, Tensor]] = [{} for _ in stage.rule.sums]
@@ -172,7 +177,10 @@ class PureExecutor:
             if (grad := self.updates[i]) is not None:
                 rule, (_, state, param, s) = stage.rule_for(i), self._arguments(by_leaf, i, grad)
                 if stage.position in self._plan.drawing:
-                    stored_as, place = self._plan.kept(stage, i).format, Place(positions_in(grad))
+                    stored_as, place = (
+                        self._plan.kept(stage, i).format,
+                        Positions(positions_in(grad)),
+                    )
                     state, s = as_seen(rule, stored_as, grad, state, s, place)
                 measured = rule.measure(grad, state, param, s)
                 for row, terms in zip(table, measured, strict=True):
@@ -184,7 +192,7 @@ class PureExecutor:
         totals = [list(row.values()) or [initial_scalar(0.0, device)] for row in table]
         return [torch.stack(own).sum(dtype=dtype) for own in totals]
 
-    def apply(self, visit: Visit) -> None:
+    def apply(self, visit: StageInputs) -> None:
         if visit.stage.members:
             self._waiting.append(_ByLeaf(visit, len(self.updates)))
 
@@ -207,13 +215,13 @@ class PureExecutor:
         if stage.remembers is not None:
             self._remembered[stage.remembers, leaf] = grad
         if stage.position in plan.drawing:
-            stored_as, place = plan.kept(stage, leaf).format, Place(positions_in(grad))
+            stored_as, place = plan.kept(stage, leaf).format, Positions(positions_in(grad))
             update, changed = advance_stored(rule, stored_as, arguments, on, place)
         else:
             update, changed = advance_leaf(rule, *arguments, on)
         if changed:
             self._write_leaf(stage, leaf, changed)
-        if rule.role == "rounding":
+        if has_role(rule, Rounding):
             name, dtype = plan.leaves.names[leaf], self._params[leaf].dtype
             anchors = {key: self.state[key][name] for key in plan.anchor_keys(stage, leaf, dtype)}
             for key, moved in moved_along(anchors, grad, update, on).items():
@@ -222,16 +230,24 @@ class PureExecutor:
 
     def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
         leaves = self._plan.leaves
-        for key, tensor in changed.items():
-            # State that is the caller's own tensor would change when that is overwritten.
-            borrowed = tensor is self._grads[leaf] or tensor is leaves.tensors[leaf]
-            kept = tensor.clone() if borrowed or not stage.rule._is_builtin else tensor
+        # Under torch.compile, `update` copies all of the state.
+        grad, param, compiling = (
+            self._grads[leaf],
+            leaves.tensors[leaf],
+            torch.compiler.is_compiling(),
+        )
+        for key, kept in changed.items():
+            # State that lies in the caller's own tensor would change when that is overwritten.
+            if not compiling and (
+                share_memory(kept, param) or (grad is not None and share_memory(kept, grad))
+            ):
+                kept = kept.clone()
             if key in stage.rule.scratch_keys:
                 self._scratch[key, leaf] = kept
             else:
                 self.state[stage.prefix + key][leaves.names[leaf]] = kept
 
-    def call(self, visit: Visit, tree_on: Tensor | None) -> Tensor | None:
+    def call(self, visit: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         self.catch_up()
         plan, stage = self._plan, visit.stage
         leaves, key = plan.leaves, stage.plain_key

@@ -12,11 +12,12 @@ from torch import Tensor
 from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._rule.numerics import working_dtype
+from .._rule.roles import Ascent, has_role
 from .._rule.transformation import State
 from .objective import Grads
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """The rows of one leaf that its gradient has, each once, and the gradient there."""
 
     indices: Tensor
@@ -40,7 +41,7 @@ def has_sparse(grads: Grads) -> bool:
 
 def split_sparse(
     plan: Plan, stages: Sequence[Stage], grads: Grads
-) -> tuple[list[Tensor | None], Mapping[int, Rows]]:
+) -> tuple[list[Tensor | None], Mapping[int, SparseRows]]:
     """The dense gradients, with `None` for the leaves that step by rows, and those leaves' rows."""
     dense, by_rows = list(grads), {}
     for i, grad in enumerate(grads):
@@ -48,7 +49,7 @@ def split_sparse(
             # Repeated rows are added up in the working dtype.
             grad = grad.to(working_dtype(grad.dtype)).coalesce()
             if grad.sparse_dim() and _steps_by_rows(plan, stages, i, grad.shape):
-                dense[i], by_rows[i] = None, Rows(grad.indices(), grad.values())
+                dense[i], by_rows[i] = None, SparseRows(grad.indices(), grad.values())
             else:
                 dense[i] = grad.to_dense()
     return dense, by_rows
@@ -76,12 +77,12 @@ def _steps_by_rows(plan: Plan, stages: Sequence[Stage], leaf: int, shape: torch.
 
 def state_keys(plan: Plan, leaf: int) -> list[str]:
     """The keys of the state that has the leaf's rows."""
-    route = [stage for stage in plan.route(leaf) if stage.rule.role != "ascent"]
+    route = [stage for stage in plan.route(leaf) if not has_role(stage.rule, Ascent)]
     return [stage.prefix + key for stage in route for key in plan.state_specs(stage, leaf)]
 
 
 def narrowed(
-    plan: Plan, state: State, grads: Grads, rows: Mapping[int, Rows]
+    plan: Plan, state: State, grads: Grads, rows: Mapping[int, SparseRows]
 ) -> tuple[Plan, State, list[Tensor | None]]:
     """The plan, the state and the gradients, with copies of its rows in the place of each table."""
     tensors, grads, state = list(plan.leaves.tensors), list(grads), dict(state)

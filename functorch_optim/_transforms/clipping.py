@@ -36,12 +36,6 @@ class clip_by_global_norm(Rule):
     tree_scalars = {"grad_norm": 0.0}
     metrics = ("grad_norm",)
 
-    def _factor(self) -> str:
-        return "factor"
-
-    def _measures_norm(self) -> bool:
-        return True
-
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
         return (grad * grad,)
 

@@ -1,6 +1,5 @@
 """Polyak's step size."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,7 +50,7 @@ class scale_by_polyak(Rule):
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
         gap, squares = s.value - s.f_min, s.squares + s.eps
         size = safe_divide(gap.clamp(min=0) if self.variant == "sps+" else gap, squares)
-        is_flat = squares <= sys.float_info.epsilon
+        is_flat = squares <= torch.finfo(torch.float64).eps
         return {"step_size": torch.where(is_flat, 0.0, torch.minimum(size, s.max_learning_rate))}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:

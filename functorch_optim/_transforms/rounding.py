@@ -7,13 +7,14 @@ from torch import Tensor
 
 from .._rule.fields import Seed
 from .._rule.numerics import is_half, promote, rounded_at_random
+from .._rule.roles import Rounding
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.selectors import Mask
 
 
 @dataclass(frozen=True)
-class stochastic_rounding(Rule):
+class stochastic_rounding(Rounding):
     """Round each new bf16 or fp16 weight up or down at random, so that small updates add up.
 
     `w + u` becomes one of its two neighbours in the weight's dtype, with the chances that make its
@@ -40,8 +41,6 @@ class stochastic_rounding(Rule):
     seed: Seed = 0
     mask: Mask | None = None
 
-    role = "rounding"
-    raw_param = True
     needs_uniform = True
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._rule.fields import Count, NonNegative, PositiveCount, Traits
 from .._rule.numerics import safe_divide, safe_sqrt
+from .._rule.roles import Ascent
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation
@@ -16,7 +17,7 @@ from .._wrappers.chain import chain
 
 
 @dataclass(frozen=True)
-class Ascent(Rule):
+class _NormalizedAscent(Ascent):
     """The perturbation `e = rho * T^2 g / (|T g| + epsilon)`, for a diagonal `T`."""
 
     rho: NonNegative = 0.05
@@ -26,7 +27,6 @@ class Ascent(Rule):
     every: PositiveCount = 1
     start: Annotated[Count, Traits(listed=False)] = 0
 
-    role = "ascent"
     sums = ("squares",)
 
     def ascent_due(self, count: Tensor) -> Tensor | None:
@@ -49,7 +49,7 @@ class Ascent(Rule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class sam(Ascent):
+class sam(_NormalizedAscent):
     """Replace the gradient `g` by the gradient at the nearby point `w + e` where the loss is high.
 
         plain:     e = rho * g / (|g| + epsilon)
@@ -80,9 +80,6 @@ class sam(Ascent):
 
     leaf_options = ("adaptive",)
 
-    def _measures_norm(self) -> bool:
-        return not self.adaptive
-
     def _stretched(self, grad: Tensor, param: Tensor, s: Scalars) -> Tensor:
         return grad * param.abs() if self.adaptive else grad
 
@@ -92,7 +89,7 @@ _BIASES = regex(r"bias[^.]*(\.original\d*)?$", optional=True)
 
 
 @dataclass(frozen=True)
-class asam(Ascent):
+class asam(_NormalizedAscent):
     """Adaptive SAM as its authors have it: a floor under the weights' size, and biases unscaled.
 
         T = |w| + eta,   or 1 for a bias

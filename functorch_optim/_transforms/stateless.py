@@ -56,6 +56,8 @@ class stateless(TreeRule):
 
     f: Callable[[Any, Any], Any]
 
+    takes_shards = True
+
     def __post_init__(self) -> None:
         if not callable(self.f):
             raise ValueError(f"{type(self).__name__} takes a function, but got {self.f!r}.")

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeAliasType
 
 from .leaves import Leaves, Members, spread
 from .messages import listing, nearest
@@ -46,7 +47,9 @@ class Selector(ABC):
         raise ValueError("Combine selectors with ~, | and &, not with `not`, `or` and `and`.")
 
 
-Mask: TypeAlias = Selector | Callable[[Any], Any] | Mapping[Any, Any] | Sequence[Any] | bool
+Mask = TypeAliasType(
+    "Mask", Selector | Callable[[Any], Any] | Mapping[Any, Any] | Sequence[Any] | bool
+)
 """A selector, a tree of bools, or a function from params to such a tree. True means "apply"."""
 
 

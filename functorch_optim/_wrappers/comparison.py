@@ -9,6 +9,7 @@ from torch import Tensor
 from .._plan.builder import PlanBuilder, stages_without_leaves
 from .._plan.stage import Stage
 from .._rule.numerics import safe_divide
+from .._rule.roles import Comparison, has_role
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.leaves import Members
@@ -41,7 +42,7 @@ class _Compared(Wrapper):
 class compared(_Compared):
     """Run `tx`, and then a rule of your own that also sees the update as it entered `tx`.
 
-    The rule has `role = "comparison"`, and finds that update as `state["incoming"]`. It is not
+    The rule is a `fo.Comparison`, and finds that update as `state["incoming"]`. It is not
     stored, and in a fused loop it costs no memory.
 
     Args:
@@ -49,9 +50,7 @@ class compared(_Compared):
         rule: The rule that compares.
 
     Examples:
-        >>> class no_longer_than_before(fo.Rule):
-        ...     role = "comparison"
-        ...
+        >>> class no_longer_than_before(fo.Comparison):
         ...     def update_leaf(self, grad, state, param, s):
         ...         bound = state["incoming"].abs()
         ...         return grad.clamp(-bound, bound), {}
@@ -64,9 +63,10 @@ class compared(_Compared):
     rule: Rule
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.rule, Rule) and self.rule.role == "comparison"):
+        if not has_role(self.rule, Comparison):
             raise ValueError(
-                f'compared takes a fo.Rule with role = "comparison", but got {self.rule!r}.'
+                'compared takes a fo.Comparison, or a fo.Rule with role = "comparison", '
+                f"but got {self.rule!r}."
             )
         super().__post_init__()
 
@@ -109,10 +109,9 @@ class cautious(_Compared):
 
 
 @dataclass(frozen=True)
-class keep_agreeing(Rule):
+class keep_agreeing(Comparison):
     """The comparison of `cautious`."""
 
-    role = "comparison"
     sums = ("kept", "size")
     sums_per_leaf = True
 

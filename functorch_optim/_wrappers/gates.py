@@ -9,6 +9,7 @@ from torch import Tensor
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
 from .._rule.fields import PositiveCount
+from .._rule.roles import Gate, has_role
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.leaves import Members
@@ -34,20 +35,17 @@ class _BehindGate(Wrapper):
 class gated(_BehindGate):
     """Run `tx` only on the steps on which a rule of your own says so.
 
-    The gate is a `fo.Rule` with `role = "gate"`, whose `scalars` returns `open`: 1 to run `tx` on
-    the gate's output, and 0 to skip the step. A skipped step gives zero updates, and leaves the
-    state of `tx` as it was. Schedules inside count the open steps.
-
-    With SAM inside, the gate sees both gradients and must open for both. The second time,
-    `s.was_open` holds its first answer.
+    The gate is a `fo.Gate`. A skipped step gives zero updates, and leaves the state of `tx` as it
+    was. Schedules inside count the open steps. With SAM inside, the gate must open for both
+    gradients.
 
     Args:
         tx: The transformation.
         gate: The rule that decides.
 
     Examples:
-        >>> class below_one(fo.Rule):
-        ...     role, sums = "gate", ("squares",)
+        >>> class below_one(fo.Gate):
+        ...     sums = ("squares",)
         ...
         ...     def measure(self, grad, state, param, s):
         ...         return (grad * grad,)
@@ -62,8 +60,10 @@ class gated(_BehindGate):
     gate: Rule
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.gate, Rule) and self.gate.role == "gate"):
-            raise ValueError(f'gated takes a fo.Rule with role = "gate", but got {self.gate!r}.')
+        if not has_role(self.gate, Gate):
+            raise ValueError(
+                f'gated takes a fo.Gate, or a fo.Rule with role = "gate", but got {self.gate!r}.'
+            )
         if getattr(self.gate, "mask", None) is not None:
             raise ValueError(
                 "A gate acts on all the leaves inside it, so it takes no mask. Wrap fo.gated in "
@@ -103,13 +103,12 @@ class multi_steps(_BehindGate):
 
 
 @dataclass(frozen=True)
-class accumulate(Rule):
+class accumulate(Gate):
     """The gate of `multi_steps`. A leaf is stepped if any micro-batch gave it a gradient."""
 
     every_k: PositiveCount
     use_grad_mean: bool
 
-    role = "gate"
     gate_clock = "full_steps"
     needs_grad = False
     leaf_scalars = {"has_accumulated": 0}
@@ -157,10 +156,9 @@ class apply_if_finite(_BehindGate):
 
 
 @dataclass(frozen=True)
-class check_finite(Rule):
+class check_finite(Gate):
     """The gate of `apply_if_finite`."""
 
-    role = "gate"
     gate_clock = "finite_steps"
     on_sparse = "rows"
     sums = ("faults",)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from torch import Tensor
 
-from .._rule.fields import HYPERPARAMETER
+from .._rule.fields import HYPERPARAMETER, unaliased
 from .._trees.messages import nearest
 
 Result = TypeVar("Result")
@@ -194,6 +194,7 @@ GUESSED = Annotated[Any, pydantic.BeforeValidator(_guess)]
 
 def _lenient(hint: Any) -> Any:
     """The type that pydantic should check, taking values as people type them."""
+    hint = unaliased(hint)
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
     before = pydantic.BeforeValidator
     if hint is GUESSED:

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._common_utils import FSDP_FLATTENED, FSDP_WRAPPED_MO
 
 import functorch_optim
 from functorch_optim._compat import torch_private as private
-from functorch_optim._engine.backends.compiled import OPTIONS
+from functorch_optim._engine.compiler import OPTIONS
 
 from ..support import same
 
@@ -66,15 +66,30 @@ def test_inside_func_transform():
 
 
 @pytest.mark.slow
-def test_inductor_compiles_a_marked_size_once():
-    graphs, first = [], torch.ones(5)
-    double = torch.compile(
-        lambda x: 2 * x,
-        backend=lambda *args: graphs.append(1) or private.inductor(*args, {"of_a_later_torch": 1}),
-    )
-    private.mark_dynamic(first, [0])
-    same([double(first), double(torch.ones(9))], [torch.full((5,), 2.0), torch.full((9,), 2.0)])
-    assert len(graphs) == 1
+@pytest.mark.parametrize("from_the_cache", [False, True])
+def test_inductor_compiles_for_symbolic_sizes_and_says_which_it_serves(from_the_cache):
+    from torch._dynamo.utils import counters
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for _ in range(1 + from_the_cache):
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        x, y = private.symbolic_inputs([torch.ones(5000)] * 2, [1, 1])
+        inputs = x.shape[0], y.shape[0], x, y
+        graph = make_fx(lambda *a: [a[2].add_(a[3]).sum()], tracing_mode="symbolic")(*inputs)
+        function, accepts = private.inductor(graph, inputs, {"of_a_later_torch": 1})
+    assert not from_the_cache or counters["aot_autograd"]["autograd_cache_hit"] > hits
+    # A sum over few values is another kernel, which only Inductor knows.
+    assert list(map(accepts, [[9000, 9000], [9000, 8000], [9, 9]])) == [True, False, False]
+    target = torch.ones(9000)
+    same([*function(9000, 9000, target, target * 2), target[0]], list(torch.tensor([27e3, 3])))
+
+
+def test_share_memory_sees_through_views_and_transforms():
+    def shares(x):
+        return torch.tensor([private.share_memory(y, x) for y in (x.detach(), x[:1], x + 0)])
+
+    assert shares(torch.ones(2)).tolist() == [True, True, False]
+    assert torch.func.vmap(shares)(torch.ones(1, 2)).tolist() == [[True, True, False]]
 
 
 def test_the_wrappers_names():
@@ -123,9 +138,9 @@ def test_a_dispatch_mode_sees_operations_with_their_tags():
     assert [tag in found for tag, found in zip(tags, seen, strict=True)] == [True] * 3
 
 
-def test_borrowed_memory_is_shared_but_not_kept_alive():
+def test_a_non_owning_aliass_memory_is_shared_but_not_kept_alive():
     owner = torch.zeros(3, 4)
-    alias, memory = private.borrowed(owner[1:].T), weakref.ref(owner.untyped_storage())
+    alias, memory = private.non_owning(owner[1:].T), weakref.ref(owner.untyped_storage())
     alias[0] = 1
     assert owner.nonzero().tolist() == [[1, 0], [2, 0]]
     assert memory() is not None

@@ -1,6 +1,5 @@
 """Pins what each workaround assumes of torch or of Python."""
 
-import collections
 import pickle
 import pickletools
 
@@ -11,7 +10,6 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import functorch_optim as fo
-from functorch_optim._compat import guards
 from functorch_optim._compat.callers import called_by_zero
 from functorch_optim._compat.dummy_step import is_dummy_step
 from functorch_optim._compat.inductor import computed_once
@@ -51,16 +49,6 @@ def test_a_function_is_called_with_its_variables_as_they_were():
     for x in range(3):
         bound.append(EarlyBound(lambda: x))  # noqa: B023
     assert ([function() for function in bound], x) == ([0, 1, 2], 2)
-
-
-@pytest.mark.parametrize(("trusted", "expected"), [(True, [1, 1]), (False, [1, 2])])
-def test_only_a_trusted_function_skips_the_guards(monkeypatch, trusted, expected):
-    monkeypatch.setattr(guards, "inductor", lambda graph, examples, options: graph.forward)
-    settings = collections.OrderedDict(gain=1)
-    function, results = guards.Compiled(lambda x: [x * settings["gain"]], False, trusted), []
-    for settings["gain"] in (1, 2):
-        results += function.ready("one signature", [torch.ones(())])()
-    assert results == expected
 
 
 def test_compiled_a_rows_arithmetic_leaves_the_loop_over_its_elements():

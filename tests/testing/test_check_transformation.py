@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import functorch_optim as fo
-from functorch_optim._engine import jobs, script
+from functorch_optim._engine import jobs, recording
 from functorch_optim.testing import check_transformation
 
 from ..own_rules import langevin
@@ -95,7 +95,7 @@ def test_a_violation_is_named(tx, cause):
 
 
 def test_it_notices_a_fault_of_the_engine(monkeypatch):
-    monkeypatch.setattr(script, "sums_of", lambda *args: jobs.sums_of(*args) * (1 + 1e-4))
+    monkeypatch.setattr(recording, "sums_of", lambda *args: jobs.sums_of(*args) * (1 + 1e-4))
     with pytest.raises(AssertionError, match="three ways do not agree"):
         check_transformation(fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(1.0)))
 

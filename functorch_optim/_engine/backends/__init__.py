@@ -1,1 +1,1 @@
-"""Ways to run a kernel spec. Each is a function from a spec to a kernel."""
+"""The ways to run a kernel spec. `sections.py` chooses among them."""

@@ -1,4 +1,4 @@
-"""Built-in rules on a GPU without a compiler: each operation takes a batch of leaves."""
+"""An elementwise kernel on a GPU without a compiler: each operation takes a batch of leaves."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,116 +6,110 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ..._compat.torch_private import copy_all, foreach_operator, norms_of
 from ..._rule.numerics import lerp_by_products
-from ..kernel import (
-    Batches,
-    Call,
-    KernelSpec,
-    Piece,
-    Results,
-    Spare,
-    Style,
-    batches_of,
-    measures_a_norm,
-    row_of,
-)
-from ..tape import Op, aten, is_cast, replay
-from .lowering import ADD_TO, COPY, Recording, destinations, operands_of, record, roots_of
+from ..._rule.tracing import as_function, aten, descendants
+from ..kernel import Batch, Kernel, KernelSpec, Piece, Result
+from .lowering import ADD_TO, COPY, alike, destinations, is_cast, is_leaf, kernel_graph
 
-_UNARY = {getattr(aten, name).default: name for name in ("sqrt", "neg", "abs", "sign")}
+_UNARY = {
+    getattr(aten, name).default: name
+    for name in ("sqrt", "rsqrt", "reciprocal", "exp", "log", "tanh", "neg", "abs", "sign")
+}
 _BINARY = {getattr(aten, name).Tensor: name for name in ("add", "sub", "mul", "div")}
 _BINARY |= {aten.maximum.default: "maximum", aten.minimum.default: "minimum", ADD_TO: "add"}
 _TAKE_ONE_TENSOR = ("add", "mul", "div")
 
 
-def _addcmul(start: Tensor, left: Tensor, right: Tensor) -> Any:
-    return NotImplemented if right.ndim else start + left * right
+def _addcmul(start: Tensor, left: Tensor, right: Tensor, value: Any = 1) -> Any:
+    return NotImplemented if right.ndim or value != 1 else start + left * right
 
 
 # The `foreach` forms of these two take no weight that lies on the device.
-_EXPANSIONS = {aten.lerp.Tensor: lerp_by_products, aten.addcmul.default: _addcmul}
+_DECOMPOSITIONS: dict[Any, Any] = {
+    aten.lerp.Tensor: lerp_by_products,
+    aten.addcmul.default: _addcmul,
+}
 
 
-class _Program(NamedTuple):
-    """A lowered kernel. A slot holds a list with one tensor a piece, or what all pieces share."""
+class _Lowered(NamedTuple):
+    """A kernel's graph over lists with one tensor a piece. A shared column stays one tensor."""
 
-    ops: list[Op]
-    values: list[Any]
-    read: list[int]  # the columns that it reads
-    outputs: list[int]
-    squares: list[bool]  # for each output, whether it is still to be squared
+    function: Callable[..., Any]
+    constants: list[Tensor]
+    read: list[bool]  # For each column, whether the graph reads it.
+    squared: list[bool]
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(
-    spec: KernelSpec, dtypes: tuple[torch.dtype, ...], columns: int, shared: frozenset[int]
-) -> _Program:
-    recording = record(spec, dtypes, columns, _EXPANSIONS)
-    roots, squares = roots_of(recording, spec)
-    widened = {op.out: op.slots[0] for op in recording.ops if is_cast(op)}  # a norm casts itself
-    outputs = [
-        widened.get(root, root) if is_square and dtypes[0].itemsize < 8 else root
-        for root, is_square in zip(roots, squares, strict=True)
-    ]
-    recording = recording._replace(outputs=outputs).pruned()
-    lists = set(range(columns + len(dtypes))) - shared
-    for op in recording.ops:
-        lists.update([] if lists.isdisjoint(op.slots) else [op.out])
+def _lowered(
+    spec: KernelSpec,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    shared: tuple[bool, ...],
+) -> _Lowered:
+    graph, columns, operands, constants, squared = kernel_graph(
+        spec, dtypes, device, len(shared), _DECOMPOSITIONS
+    )
+    output = graph.output_node()
+    sums: Any = output.args[0].sums  # type: ignore[union-attr]
+    for root in {root for root, is_squared in zip(sums, squared, strict=True) if is_squared}:
+        widens = is_cast(root) and root.args[0] in operands[:1] and dtypes[0].itemsize < 4
+        if widens and len(root.users) == 1 and all(squared):  # A norm casts by itself.
+            root.replace_all_uses_with(root.args[0])
+            graph.erase_node(root)
+    own = [column for column, is_shared in zip(columns, shared, strict=True) if not is_shared]
+    lists = descendants(graph, [*own, *operands])
 
-    def may_write(op: Op, slot: int) -> bool:
-        return op.slots[0] == slot and _operator(recording, lists, op, True) is not None
+    def may_write(node: Node, operand: Node) -> bool:
+        return node.args[0] is operand and _operator(node, lists, True) is not None
 
-    ops = []
-    for op, into in destinations(recording, may_write):
-        func = _operator(recording, lists, op, into is not None or op.func is ADD_TO)
-        func = func or _otherwise(recording, op, [slot in lists for slot in op.slots])
-        ops.append(op._replace(func=func))
-    values = [recording.constants.get(slot) for slot in range(len(recording.examples))]
-    read = [column for column in range(columns) if column in recording.readers()]
-    return _Program(ops, values, read, outputs, squares)
+    into = destinations(graph, may_write)
+    for node in [node for node in graph.nodes if node in lists and node.op == "call_function"]:
+        node.target = _operator(node, lists, node in into or node.target is ADD_TO) or _otherwise(
+            node
+        )
+    return _Lowered(as_function(graph), constants, [bool(node.users) for node in columns], squared)
 
 
-def _operator(
-    recording: Recording, lists: set[int], op: Op, in_place: bool
-) -> Callable[..., Any] | None:
+def _operator(node: Node, lists: set[Node], in_place: bool) -> Callable[..., Any] | None:
     """The `foreach` form of an operation, if it has one that does not go tensor by tensor."""
-    func, (first, *rest), out, keywords = op
-    leaves = [slot for slot in (*op.slots, out) if recording.is_leaf(slot)]
-    if keywords or first not in leaves or not recording.alike(*leaves):
+    func, (first, *rest) = node.target, node.args
+    if node.kwargs or not alike(first, node, *filter(is_leaf, rest)):
         return None
     if func in _UNARY:
         return foreach_operator(_UNARY[func], "default", in_place)
-    if func is aten.addcmul.default and recording.alike(*op.slots):
+    if func is aten.addcmul.default and alike(*node.args):
         return foreach_operator("addcmul", "Scalar", in_place)
     if func not in _BINARY:
         return None
-    if rest[0] in leaves:
-        return foreach_operator(_BINARY[func], "List", in_place)
-    if not isinstance(recording.examples[rest[0]], Tensor):
+    if not isinstance(rest[0], Node):
         return foreach_operator(_BINARY[func], "Scalar", in_place)
-    if rest[0] in lists:  # torch loops over these, but without Python
+    if rest[0] in lists:  # Over a list of scalars torch loops, but without Python.
         return foreach_operator(_BINARY[func], "List", in_place)
     takes_one = _BINARY[func] in _TAKE_ONE_TENSOR
     return foreach_operator(_BINARY[func], "Tensor", in_place) if takes_one else None
 
 
-def _otherwise(recording: Recording, op: Op, are_lists: list[bool]) -> Callable[..., Any]:
-    if op.func is COPY:
+def _otherwise(node: Node) -> Callable[..., Any]:
+    func: Any = node.target
+    if func is COPY:
         return copy_all
-    if is_cast(op) and recording.is_leaf(op.out):
+    if is_cast(node) and is_leaf(node):
         return cast_all
-    if True not in are_lists:
-        return op.func
 
-    def for_each(*operands: Any, **named: Any) -> list[Tensor]:
-        given, results = [*operands, *named.values()], []
-        for i in range(len(given[are_lists.index(True)])):
-            own = [x[i] if is_list else x for x, is_list in zip(given, are_lists, strict=True)]
-            cut = len(operands)
-            results.append(op.func(*own[:cut], **dict(zip(named, own[cut:], strict=True))))
-        return results
+    def for_each(*args: Any, **kwargs: Any) -> list[Tensor]:
+        count = next(len(x) for x in (*args, *kwargs.values()) if isinstance(x, list))
+
+        def of(x: Any, i: int) -> Any:
+            return x[i] if isinstance(x, list) else x
+
+        return [
+            func(*[of(x, i) for x in args], **{key: of(x, i) for key, x in kwargs.items()})
+            for i in range(count)
+        ]
 
     return for_each
 
@@ -127,64 +121,48 @@ def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
-class ForeachKernel:
-    """Runs the lowered operations on batches, and reads no scalar back from the device.
+class ForeachKernel(Kernel):
+    """Runs the lowered graph on batches, and reads no scalar back from the device.
 
     A scalar that may differ between leaves, such as a bias correction, costs a launch a leaf, and
     so does an operation without a `foreach` form.
     """
 
-    def __init__(
-        self, spec: KernelSpec, style: Style, keys: tuple[str, ...], shared: frozenset[int]
-    ) -> None:
-        self._spec, self._size, self._keys, self._shared = spec, style.batch_size, keys, shared
+    def __init__(self, spec: KernelSpec, batch_size: int, shared: tuple[bool, ...]) -> None:
+        """`shared` says for each column whether it is the same for all pieces."""
+        super().__init__(spec, batch_size)
+        self._shared = shared
 
-    def batches(self, pieces: Sequence[Piece]) -> Batches:
-        if measures_a_norm(self._spec.links, self._spec.finish):  # it makes no temporaries
-            return [pieces] if pieces else []
-        return batches_of(pieces, self._size)
+    def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
+        spec = self.spec
+        is_norm = "sums" in spec.returns and spec.stages[0].formula.measures_norm
+        # A norm alone makes no temporaries.
+        return [pieces] if is_norm and len(spec.stages) == 1 and pieces else super().batches(pieces)
 
-    def calls(self, table: Tensor, batches: Batches, spare: Spare) -> list[Call]:
-        if not batches:
-            return []
-        first, count = batches[0][0], table.shape[-1]
-        shared = self._shared if table.ndim > 1 else frozenset(range(count))
-        dtypes = tuple([tensor.dtype for tensor in operands_of(first, self._keys)])
-        program = _program(self._spec, dtypes, count, shared)
-        on = self._spec.links[-1].on if self._spec.finish == "measure" else None
-        read = program.read if on is None else [*program.read, on]
-        row = row_of(table, first)
-        columns = {c: row[c] if c in shared else table[:, c] for c in read}
-        calls: list[Call] = []
-        for batch in batches:
-            values = program.values.copy()
-            operands = zip(*[operands_of(piece, self._keys) for piece in batch], strict=True)
-            values[count : count + len(dtypes)] = map(list, operands)
-            for c, column in columns.items():
-                values[c] = column if c in shared else [column[piece.row] for piece in batch]
-            calls.append(functools.partial(self._run, program, values, on, table.dtype, len(batch)))
-        return calls
+    def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
+        spec, shared = self.spec, self._shared
+        operands = list(
+            map(list, zip(*[piece.operands(spec.keys) for piece in batch], strict=True))
+        )
+        dtypes = tuple([own[0].dtype for own in operands])
+        function, constants, read, squared = _lowered(spec, dtypes, batch[0].param.device, shared)
 
-    def _run(
-        self, program: _Program, prepared: list[Any], on: int | None, dtype: torch.dtype, count: int
-    ) -> Results:
-        values = prepared.copy()  # so that the temporaries are freed with this call
-        replay(program.ops, values)
-        outputs = [values[slot] for slot in program.outputs]
-        if self._spec.finish == "measure":
-            outputs = [_totals(*each, dtype) for each in zip(outputs, program.squares, strict=True)]
-        if on is not None:
-            flags = values[on] if isinstance(values[on], list) else [values[on]] * count
-            outputs = [
-                torch.where(torch.stack(flags) > 0, torch.stack(own), 0.0).unbind()
-                for own in outputs
-            ]
-        return list(zip(*outputs, strict=True)) if outputs else [()] * count
+        def column(c: int) -> Any:
+            if shared[c]:
+                return table[c] if table.ndim == 1 else table[batch[0].row, c]
+            return [table[piece.row, c] for piece in batch]
+
+        columns = [column(c) if is_read else None for c, is_read in enumerate(read)]
+        result = function(*columns, *operands, *constants)
+        sums = [_totals(*each, table.dtype) for each in zip(result.sums, squared, strict=True)]
+        if sums and (on := spec.stages[-1].on) is not None:
+            is_on = (column(on) if shared[on] else torch.stack(column(on))) > 0
+            sums = [torch.where(is_on, torch.stack(own), 0.0).unbind() for own in sums]
+        return list(map(result._replace(sums=sums).of, range(len(batch))))
 
 
-def _totals(terms: list[Tensor], squares: bool, dtype: torch.dtype) -> Sequence[Tensor]:
-    if not squares:
-        return [each.sum() for each in terms]
+def _totals(terms: list[Tensor], squared: bool, dtype: torch.dtype) -> Any:
+    if not squared:
+        return [each.sum().to(dtype) for each in terms]
     norms = norms_of(terms, dtype)
-    squared_norms: list[Tensor] = foreach_operator("mul", "List", False)(norms, norms)
-    return squared_norms
+    return foreach_operator("mul", "List", False)(norms, norms)

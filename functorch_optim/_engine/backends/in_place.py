@@ -1,185 +1,202 @@
-"""Built-in rules on a CPU without a compiler: in place, on slices that stay in the cache."""
+"""An elementwise kernel without a compiler, in place: on packs, and on a CPU's large leaves."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from ..kernel import Batches, Call, KernelSpec, Piece, Results, Spare, Style, batches_of
-from ..tape import WITH_OUT, Op, aten, quick, replay
-from .lowering import ADD_TO, COPY, Recording, destinations, operands_of, record, roots_of
+from ..._rule.numerics import working_dtype
+from ..._rule.tracing import as_function, aten
+from ..kernel import Batch, Buffers, Call, Kernel, KernelSpec, Piece, Result, run_kernel
+from .lowering import (
+    ADD_TO,
+    COPY,
+    WITH_OUT,
+    KernelGraph,
+    alike,
+    destinations,
+    is_leaf,
+    kernel_graph,
+    with_torch_functions,
+)
 
-# A float32 sum over more values than this loses digits.
-_SUMMED_AT_ONCE = 1 << 15
+_SUMMED_AT_ONCE = 1 << 15  # A float32 sum over more values than this loses digits.
 _NORM_ROW = 1024
 
 
-class _Program(NamedTuple):
-    """A lowered kernel. Past the recording's slots, it has each column once more as a number."""
+class _Lowered(NamedTuple):
+    """A kernel's graph in place.
 
-    scalar_ops: list[Op]
-    ops: list[Op]
-    values: list[Any]
-    columns: int
+    The function takes the columns, the operands, the constants, the columns once more as Python
+    numbers, and memory for each temporary. The last two may be `None`.
+    """
+
+    function: Callable[..., Result]
+    constants: list[Tensor]
+    temporaries: list[torch.dtype]
+    squared: list[bool]
     reads_scalars: bool
-    temporaries: list[tuple[int, torch.dtype]]  # the slots that may be given memory beforehand
-    outputs: list[int]
-    squares: list[bool]  # for each output, whether it is still to be squared
+    dtype: torch.dtype  # That of the sums.
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(spec: KernelSpec, dtypes: tuple[torch.dtype, ...], columns: int) -> _Program:
-    recording = record(spec, dtypes, columns)
-    outputs, squares = roots_of(recording, spec)
-    recording = _with_numbers(recording._replace(outputs=outputs).pruned())
-    scalar_ops, ops, temporaries = list[Op](), list[Op](), []
-    for op, into in destinations(recording, lambda op, _: op.func in WITH_OUT):
-        on_leaves = op.func in (COPY, ADD_TO) or recording.is_leaf(op.out)
-        if into is None and on_leaves and op.func in WITH_OUT:
-            into = op.out  # which is `None` unless it has been given memory
-            temporaries.append((into, recording.examples[into].dtype))
-        if into is not None:
-            op = op._replace(slots=(*op.slots, into), keywords=(*op.keywords, "out"))
-        (ops if on_leaves else scalar_ops).append(quick(op))
-    values = [recording.constants.get(slot) for slot in range(len(recording.examples))]
-    reads = any(link.columns or (link.on, link.passes) != (None, None) for link in spec.links)
-    return _Program(scalar_ops, ops, values, columns, reads, temporaries, outputs, squares)
+def _lowered(
+    spec: KernelSpec, dtypes: tuple[torch.dtype, ...], device: torch.device, columns: int
+) -> _Lowered:
+    traced = kernel_graph(spec, dtypes, device, columns)
+    graph, reads_scalars = traced.graph, any(column.users for column in traced.columns)
+    serials = itertools.count()
+
+    def new_input() -> Node:
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            node = graph.placeholder(f"y{next(serials)}")
+        node.meta["val"] = None
+        return node
+
+    numbers = {column: new_input() for column in traced.columns}
+    if not spec.packed:
+        _use_numbers(traced, numbers)
+    into, temporaries = destinations(graph, lambda node, _: node.target in WITH_OUT), []
+    for node in [node for node in graph.nodes if node.target in WITH_OUT and is_leaf(node)]:
+        if node not in into:
+            into[node] = new_input()
+            temporaries.append(node.meta["val"].dtype)
+        node.kwargs = {**node.kwargs, "out": into[node]}
+    function = as_function(with_torch_functions(graph))
+    return _Lowered(
+        function,
+        traced.constants,
+        temporaries,
+        traced.squared,
+        reads_scalars,
+        working_dtype(dtypes[1]),
+    )
 
 
-def _with_numbers(recording: Recording) -> Recording:
+def _use_numbers(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
     """Hand a column to an operation as its `alpha` or `value`, which saves a product."""
-    columns, first = recording.columns, len(recording.examples)
-    makers, readers = {op.out: op for op in recording.ops}, recording.readers()
-    overwritten = {op.slots[0] for op in recording.ops if op.func is COPY}
-    recording = recording._replace(examples=[*recording.examples, *[None] * columns])
-
-    def factors(slot: int) -> tuple[int, int] | None:
-        """The tensor and the number, if the slot is their product and has no other use."""
-        op = makers.get(slot)
-        if op is None or op.func is not aten.mul.Tensor or readers[slot] > 1:
-            return None
-        tensor, column = op.slots
-        fits = column < columns and recording.alike(tensor, slot) and tensor not in overwritten
-        return (tensor, first + column) if fits else None
-
-    def rewritten(op: Op) -> Op:
-        func, slots, out, keywords = op
-        if keywords or not recording.is_leaf(slots[0]):
-            return op
-        if func is aten.lerp.Tensor and slots[2] < columns:
-            return op._replace(slots=(*slots[:2], first + slots[2]))
-        if func is aten.addcmul.default and slots[2] < columns:
-            return Op(aten.add.Tensor, (*slots[:2], first + slots[2]), out, ("alpha",))
-        takes_a_factor = func in (aten.addcmul.default, aten.add.Tensor, ADD_TO)
-        if not takes_a_factor or (product := factors(slots[1])) is None:
-            return op
-        keyword = "value" if func is aten.addcmul.default else "alpha"
-        return Op(func, (slots[0], product[0], *slots[2:], product[1]), out, (keyword,))
-
-    return recording._replace(ops=list(map(rewritten, recording.ops))).pruned()
+    graph = traced.graph
+    overwritten = {node.args[0] for node in graph.nodes if node.target is COPY}
+    for node in [node for node in graph.nodes if node.op == "call_function" and not node.kwargs]:
+        args: Any = node.args
+        if not (args and is_leaf(args[0])):
+            continue
+        if node.target is aten.lerp.Tensor and args[2] in numbers:
+            node.args = *args[:2], numbers[args[2]]
+        elif node.target is aten.addcmul.default and args[2] in numbers and alike(args[1], node):
+            node.target, node.args = aten.add.Tensor, args[:2]
+            node.kwargs = {"alpha": numbers[args[2]]}
+        elif node.target in (aten.addcmul.default, aten.add.Tensor, ADD_TO) and is_leaf(args[1]):
+            product = args[1]
+            is_own = product.target is aten.mul.Tensor and len(product.users) == 1
+            if is_own and args.count(product) == 1 and product.args[1] in numbers:
+                tensor, column = product.args
+                if alike(tensor, product) and tensor not in overwritten:
+                    keyword = "value" if node.target is aten.addcmul.default else "alpha"
+                    node.args, node.kwargs = (
+                        (args[0], tensor, *args[2:]),
+                        {keyword: numbers[column]},
+                    )
+                    graph.erase_node(product)
 
 
-class InPlaceKernel:
-    """Reads the table, which costs a CPU nothing, and runs the lowered operations on each piece."""
+class InPlaceKernel(Kernel):
+    """Runs the lowered graph on each piece. For leaves it reads the table, as only a CPU may."""
 
-    def __init__(self, spec: KernelSpec, style: Style, keys: tuple[str, ...]) -> None:
-        self._spec, self._size, self._keys = spec, style.batch_size, keys
-        self._programs: dict[torch.dtype, _Program] = {}  # by the gradients' dtype
+    def __init__(self, spec: KernelSpec, batch_size: int) -> None:
+        super().__init__(spec, batch_size)
+        self._by_dtype: dict[torch.dtype, _Lowered] = {}  # By the dtype of the gradients.
 
-    def batches(self, pieces: Sequence[Piece]) -> Batches:
-        return batches_of(pieces, self._size)
+    def _lowered_for(self, piece: Piece, table: Tensor) -> _Lowered:
+        if piece.grad.dtype not in self._by_dtype:
+            dtypes = tuple([tensor.dtype for tensor in piece.operands(self.spec.keys)])
+            form = self.spec, dtypes, piece.param.device, table.shape[-1]
+            self._by_dtype[piece.grad.dtype] = _lowered(*form)
+        return self._by_dtype[piece.grad.dtype]
 
-    def calls(self, table: Tensor, batches: Batches, spare: Spare) -> list[Call]:
-        if not batches:
-            return []
-        first, keys = batches[0][0], self._keys
-        program = self._programs.get(first.grad.dtype)
-        if program is None:
-            dtypes = tuple([tensor.dtype for tensor in operands_of(first, keys)])
-            program = self._programs[dtypes[0]] = _program(self._spec, dtypes, table.shape[-1])
-        common = _with_scalars(program, table) if table.ndim == 1 else None
-        known: dict[tuple[float, ...], list[Any]] = {}
+    def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
+        """Packs, whose scalars differ from row to row."""
+        function, constants, temporaries, *_ = self._lowered_for(batch[0], table)
+        rest = *constants, *[None] * (table.shape[-1] + len(temporaries))
 
-        def prepared(piece: Piece) -> list[Any]:
-            """Most pieces have the same scalars."""
-            row = table[piece.row]
-            numbers = tuple(row.tolist())
-            return known.get(numbers) or known.setdefault(numbers, _with_scalars(program, row))
+        def composed(columns: Sequence[Tensor], piece: Piece) -> Result:
+            return function(*columns, *piece.operands(self.spec.keys), *rest)
 
-        calls: list[Call] = []
-        for batch, memory in zip(batches, self._temporaries(program, batches, spare), strict=True):
-            pieces = [
-                (common or prepared(piece), operands_of(piece, keys), own)
-                for piece, own in zip(batch, memory, strict=True)
-            ]
-            calls.append(functools.partial(self._run, program, pieces))
-        return calls
+        return [run_kernel(self.spec, table, piece, composed) for piece in batch]
+
+    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
+        if self.spec.packed or not batches:
+            return super().calls(table, batches, buffers)
+        lowered, keys = self._lowered_for(batches[0][0], table), self.spec.keys
+        on = self.spec.stages[-1].on if "sums" in self.spec.returns else None
+        unread: Any = [None] * table.shape[-1]
+        rows = table.tolist() if lowered.reads_scalars or on is not None else None
+        known: dict[tuple[float, ...], Sequence[Tensor]] = {}
+
+        def arguments(piece: Piece, memory: Sequence[Tensor | None]) -> list[Any]:
+            columns = numbers = unread
+            if rows is not None:  # Most pieces have the same scalars.
+                numbers = tuple(rows if table.ndim == 1 else rows[piece.row])
+                if numbers not in known:
+                    known[numbers] = (table if table.ndim == 1 else table[piece.row]).unbind()
+                columns = known[numbers]
+            is_on = on is None or numbers[on] > 0
+            return [is_on, *columns, *piece.operands(keys), *lowered.constants, *numbers, *memory]
+
+        memories = self._temporaries(lowered, batches, buffers)
+        return [
+            functools.partial(_run_all, lowered, list(map(arguments, batch, memory)))
+            for batch, memory in zip(batches, memories, strict=True)
+        ]
 
     def _temporaries(
-        self, program: _Program, batches: Batches, spare: Spare
-    ) -> list[list[dict[int, Tensor]]]:
+        self, lowered: _Lowered, batches: Sequence[Batch], buffers: Buffers | None
+    ) -> list[list[Sequence[Tensor | None]]]:
         """All batches share these. The allocator may fault in new pages for each large tensor."""
-        if len(batches) == 1 or self._spec.finish in ("emit", "keep"):  # whose results must last
-            return [[{} for _ in batch] for batch in batches]
-        buffers = {}
-        for nth, (slot, dtype) in enumerate(program.temporaries):
-            if (key := (nth, dtype, self._size)) not in spare:
-                spare[key] = batches[0][0].param.new_empty(self._size, dtype=dtype)
-            buffers[slot] = spare[key]
+        size, none = self._batch_size, [None] * len(lowered.temporaries)
+        if len(batches) == 1 or buffers is None:
+            return [[none] * len(batch) for batch in batches]
+        keys = [(nth, dtype, size) for nth, dtype in enumerate(lowered.temporaries)]
+        for key in set(keys) - buffers.keys():
+            buffers[key] = batches[0][0].param.new_empty(size, dtype=key[1])
 
         @functools.cache
-        def at(start: int, shape: torch.Size) -> dict[int, Tensor]:
+        def views(start: int, shape: torch.Size) -> Sequence[Tensor | None]:
             end = start + shape.numel()
-            return {slot: buffer[start:end].view(shape) for slot, buffer in buffers.items()}
+            return none if end > size else [buffers[key][start:end].view(shape) for key in keys]
 
-        found: list[list[dict[int, Tensor]]] = []
-        for batch in batches:
-            # A borrowed kernel takes the updates of a whole batch at once.
-            sizes = [piece.param.numel() * (self._spec.finish == "feed") for piece in batch]
+        def of(batch: Batch) -> list[Sequence[Tensor | None]]:
+            # The updates of a whole batch must last until torch's fused kernel has taken them.
+            sizes = [piece.param.numel() * ("update" in self.spec.returns) for piece in batch]
             starts = itertools.accumulate(sizes, initial=0)
-            found.append(
-                [at(n, piece.param.shape) for n, piece in zip(starts, batch, strict=False)]
-            )
-        return found
+            return [views(n, piece.param.shape) for n, piece in zip(starts, batch, strict=False)]
 
-    def _run(
-        self, program: _Program, pieces: list[tuple[list[Any], list[Tensor], dict[int, Tensor]]]
-    ) -> Results:
-        results, start = [], program.columns
-        for prepared, own, temporaries in pieces:
-            values = prepared.copy()
-            values[start : start + len(own)] = own
-            for slot, temporary in temporaries.items():
-                values[slot] = temporary
-            replay(program.ops, values)
-            outputs = [values[slot] for slot in program.outputs]
-            if self._spec.finish == "measure":
-                on = self._spec.links[-1].on
-                outputs = list(map(_total, outputs, program.squares))
-                if on is not None and not values[on - start] > 0:
-                    outputs = list(map(torch.zeros_like, outputs))
-            results.append(outputs)
-        return results
+        return list(map(of, batches))
 
 
-def _with_scalars(program: _Program, row: Tensor) -> list[Any]:
-    """The program's values before it meets a piece."""
-    count = program.columns
-    if not (program.reads_scalars or program.scalar_ops):
-        return program.values
-    values = [*row.unbind(), *program.values[count:-count], *row.tolist()]
-    replay(program.scalar_ops, values)
-    return values
+def _run_all(lowered: _Lowered, pieces: list[list[Any]]) -> list[Result]:
+    results = []
+    for is_on, *arguments in pieces:
+        result = lowered.function(*arguments)
+        if result.sums:
+            sums = [
+                _total(*own, lowered.dtype)
+                for own in zip(result.sums, lowered.squared, strict=True)
+            ]
+            result = Result(sums=sums if is_on else list(map(torch.zeros_like, sums)))
+        results.append(result)
+    return results
 
 
-def _total(terms: Tensor, squares: bool) -> Tensor:
+def _total(terms: Tensor, squared: bool, dtype: torch.dtype) -> Tensor:
     """The sum of the terms, or of their squares without a temporary."""
-    if not squares:
-        return terms.sum()
-    size, flat = terms.numel(), terms if terms.ndim == 1 else terms.view(-1)
+    if not squared:
+        return terms.sum().to(dtype)
+    size, flat = terms.numel(), terms if terms.ndim == 1 else terms.reshape(-1)
     if size > _SUMMED_AT_ONCE:
         if size % _NORM_ROW:
             return (flat * flat).sum()

@@ -1,127 +1,158 @@
-"""A kernel of built-in rules as a list of operations that overwrite what is no longer needed.
+"""An elementwise kernel as one graph, whose operations overwrite what is no longer needed.
 
-The rules' formulas make a new tensor at each operation. The same arithmetic needs far less memory
-traffic where it writes into spent temporaries, and straight into the state.
+A formula makes a new tensor at each operation. The same arithmetic needs far less memory traffic
+if it writes into spent temporaries, and straight into the state.
 """
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
+from ..._rule.graph_analysis import square_root_of
 from ..._rule.numerics import working_dtype
-from ..kernel import KernelSpec, Piece, run_links
-from ..tape import Op, Tape, aten, needed_for
+from ..._rule.tracing import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
+from ..kernel import KernelSpec, compose, piece_of
 
 COPY, ADD_TO = aten.copy_.default, aten.add_.Tensor
-_STAND_IN = (2,)
-MayWrite: TypeAlias = Callable[[Op, int], bool]
-"""Whether a backend can have an operation write its result into that slot's memory."""
+_SHAPE = torch.Size([2, 4])
+MayWrite: TypeAlias = Callable[[Node, Node], bool]
+"""Whether a backend can have an operation write its result into the memory of another node."""
+
+# torch's function for an operator has half of its overhead. These also take `out=`.
+_OF_TENSORS = "add sub mul div lerp"
+_OTHERS = "addcmul addcdiv sqrt rsqrt reciprocal exp tanh neg abs sign maximum minimum clamp"
+WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    **{getattr(aten, name).Tensor: getattr(torch, name) for name in _OF_TENSORS.split()},
+    **{getattr(aten, name).default: getattr(torch, name) for name in _OTHERS.split()},
+    aten.where.self: torch.where,
+}
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    **WITH_OUT,
+    aten.cat.default: torch.cat,
+    aten.pow.Tensor_Tensor: torch.pow,
+    aten.rsub.Scalar: torch.rsub,
+    aten.select.int: torch.select,
+    aten.stack.default: torch.stack,
+    aten.sum.dim_IntList: torch.sum,
+}
+_METHODS = {ADD_TO: "add_", COPY: "copy_", aten.expand.default: "expand", aten.view.default: "view"}
 
 
-class Recording(NamedTuple):
-    """A kernel's operations. Its slots begin with the columns, and go on with `operands_of`."""
-
-    ops: list[Op]
-    examples: list[Any]
-    constants: dict[int, Any]
-    columns: int
-    outputs: list[int]
-
-    def is_leaf(self, slot: int) -> bool:
-        """Whether the slot has a value for each element, as no scalar has."""
-        return isinstance(self.examples[slot], Tensor) and self.examples[slot].ndim > 0
-
-    def alike(self, *slots: int) -> bool:
-        """Whether all of these have a value for each element, in one dtype."""
-        return all(map(self.is_leaf, slots)) and len({self.examples[s].dtype for s in slots}) == 1
-
-    def readers(self) -> collections.Counter[int]:
-        return collections.Counter([*self.outputs, *[slot for op in self.ops for slot in op.slots]])
-
-    def pruned(self) -> "Recording":
-        writes = [op.out for op in self.ops if op.func in (COPY, ADD_TO)]
-        return self._replace(ops=needed_for({op.out: op for op in self.ops}, self.outputs + writes))
+def is_cast(node: Node) -> bool:
+    return node.target is aten._to_copy.default and list(node.kwargs) == ["dtype"]
 
 
-def operands_of(piece: Piece, keys: Sequence[str]) -> list[Tensor]:
-    return [piece.grad, piece.param, *[piece.state[key] for key in keys]]
+def with_torch_functions(graph: Graph) -> Graph:
+    """Have the graph call torch's functions and methods in the place of the common operators."""
+    for node in graph.nodes:
+        if is_cast(node) or node.target in _METHODS:
+            node.op, node.target = "call_method", _METHODS.get(node.target, "to")
+        node.target = _FUNCTIONS.get(node.target, node.target)
+    return graph
 
 
-def record(
+def is_leaf(node: Any) -> bool:
+    """Whether this operand has a value for each element, as no scalar has."""
+    return isinstance(node, Node) and getattr(node.meta["val"], "shape", None) == _SHAPE
+
+
+def alike(*nodes: Any) -> bool:
+    """Whether all of these have a value for each element, in one dtype."""
+    return all(map(is_leaf, nodes)) and len({node.meta["val"].dtype for node in nodes}) == 1
+
+
+class KernelGraph(NamedTuple):
+    """`compose` as a graph. It takes the columns, `Piece.operands` and then the constants."""
+
+    graph: Graph
+    columns: list[Node]
+    operands: list[Node]
+    constants: list[Tensor]
+    squared: list[bool]  # For each sum, whether the graph returns the roots of its terms.
+
+
+def kernel_graph(
     spec: KernelSpec,
     dtypes: Sequence[torch.dtype],
+    device: torch.device,
     columns: int,
-    expansions: Mapping[Any, Callable[..., Tensor]] | None = None,
-) -> Recording:
-    """Run the kernel on stand-ins for operands of these dtypes."""
-    tape = Tape(expansions)
-    with torch.inference_mode(False), torch.no_grad():
-        scalars = [
-            torch.ones((), dtype=working_dtype(dtypes[1]), device="cpu") for _ in range(columns)
-        ]
-        operands = [torch.ones(_STAND_IN, dtype=dtype, device="cpu") for dtype in dtypes]
-        for tensor in (*scalars, *operands):
-            tape.input(tensor)
-        with tape:
-            results = run_links(spec, scalars, operands[0], operands[1], operands[2:])
-    outputs = list(map(tape.slot, results))
-    return Recording(tape.ops, tape.examples, tape.constants, columns, outputs).pruned()
-
-
-def roots_of(recording: Recording, spec: KernelSpec) -> tuple[list[int], list[bool]]:
-    """The outputs, with what a sum's term is the square of in its place, and which those are."""
-    roots = {}
-    for func, slots, out, _ in recording.ops if spec.finish == "measure" else ():
-        is_power = func is aten.pow.Tensor_Scalar and recording.constants.get(slots[1]) == 2
-        if is_power or (func is aten.mul.Tensor and slots[0] == slots[1]):
-            roots[out] = slots[0]
-    outputs = recording.outputs
-    return [roots.get(slot, slot) for slot in outputs], [slot in roots for slot in outputs]
-
-
-def destinations(recording: Recording, may_write: MayWrite) -> list[tuple[Op, int | None]]:
-    """Each operation with the slot whose memory it can overwrite. Needless copies are left out."""
-    ops, temporaries = recording.ops, {op.out for op in recording.ops}
-    last_read = {slot: op.out for op in ops for slot in op.slots[op.func is COPY :]}
-    last_read.update(dict.fromkeys(recording.outputs, len(recording.examples)))
-    homes: dict[int, int] = {}
-    needless = set()
-    for copy in [op for op in ops if op.func is COPY and op.slots[1] not in homes]:
-        found = _made_in_the_target(recording, copy, last_read, may_write)
-        if found and found.keys().isdisjoint(homes):
-            homes.update(found)
-            needless.add(copy.out)
-
-    def spent(op: Op, slot: int) -> bool:
-        free = slot in temporaries and slot not in homes and last_read.get(slot) == op.out
-        return free and recording.alike(slot, op.out) and may_write(op, slot)
-
-    return [
-        (op, homes.get(op.out, next((slot for slot in op.slots if spent(op, slot)), None)))
-        for op in ops
-        if op.out not in needless
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> KernelGraph:
+    """Trace the kernel for operands of these dtypes. A pack's scalars are columns, and not 0-d."""
+    tracer, dtype = Tracer(decompositions), working_dtype(dtypes[1])
+    with in_isolation():
+        shape = [_SHAPE[0], 1] if spec.packed else []
+        scalars = [torch.ones(shape, dtype=dtype, device=device) for _ in range(columns)]
+        operands = [torch.ones(_SHAPE, dtype=own, device=device) for own in dtypes]
+        scalars, operands = (list(map(tracer.input, own)) for own in (scalars, operands))
+        with tracer:
+            result = tracer.nodes_of(compose(spec, scalars, piece_of(operands, spec.keys)))
+    # A norm takes no temporary for the squares. A pack's sums by row do need one.
+    roots = [None if spec.packed else square_root_of(node) for node in result.sums]
+    roots = [
+        root if root and is_leaf(root) and root.meta["val"].dtype == dtype else None
+        for root in roots
     ]
+    result = result._replace(sums=[a or b for a, b in zip(roots, result.sums, strict=True)])
+    writes = [node for node in tracer.graph.nodes if node.target in (COPY, ADD_TO)]
+    operations = ancestors([*nodes_in(result), *writes])
+    graph = subgraph([*tracer.names, *tracer.constants], operations, result)
+    for node in graph.nodes:  # The passes that follow expect `x * scalar`, not `scalar * x`.
+        commutes = node.target in (aten.mul.Tensor, aten.add.Tensor) and not node.kwargs
+        if commutes and is_leaf(node.args[1]) and not is_leaf(node.args[0]):
+            node.args = node.args[::-1]
+    inputs, constants = list(graph.nodes)[: len(tracer.names)], list(tracer.constants.values())
+    squared = [root is not None for root in roots]
+    return KernelGraph(graph, inputs[:columns], inputs[columns:], constants, squared)
+
+
+def destinations(graph: Graph, may_write: MayWrite) -> dict[Node, Node]:
+    """For each operation that can overwrite a node's memory, that node. Needless copies go."""
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    last_read = {read: order[node] for node in graph.nodes for read in _reads(node)}
+    in_state: dict[Node, Node] = {}
+    for copy in graph.find_nodes(op="call_function", target=COPY):
+        found = _made_in_the_target(copy, order, last_read, may_write)
+        if found and found.keys().isdisjoint(in_state):
+            in_state.update(found)
+            graph.erase_node(copy)
+
+    def is_spent(node: Node, operand: Node) -> bool:
+        is_temporary = operand.op != "placeholder" and operand not in in_state
+        is_free = is_temporary and last_read.get(operand) == order[node]
+        return is_free and alike(operand, node) and may_write(node, operand)
+
+    operations = [node for node in graph.nodes if node.op == "call_function"]
+    spent = {
+        node: x for node in operations for x in node.all_input_nodes[::-1] if is_spent(node, x)
+    }
+    return spent | in_state
+
+
+def _reads(node: Node) -> list[Node]:
+    return nodes_in(node.args[1:]) if node.target is COPY else node.all_input_nodes
 
 
 def _made_in_the_target(
-    recording: Recording, copy: Op, last_read: Mapping[int, int], may_write: MayWrite
-) -> dict[int, int]:
+    copy: Node, order: Mapping[Node, int], last_read: Mapping[Node, int], may_write: MayWrite
+) -> dict[Node, Node]:
     """How a new state tensor can be made in the old one's memory, once that is spent.
 
-    It gives, for the last few operations that lead to it, the slot that each overwrites.
+    It gives, for the last few operations that lead to it, the node that each overwrites.
     """
-    makers, readers = {op.out: op for op in recording.ops}, recording.readers()
-    (target, slot), chain = copy.slots[:2], list[Op]()
-    while slot in makers and slot >= last_read.get(target, 0) and recording.alike(slot, target):
-        chain.insert(0, makers[slot])
-        slot = chain[0].slots[0]
-        if readers[slot] > 1:
+    target: Any = copy.args[0]
+    node: Any = copy.args[1]
+    chain: list[Node] = []
+    while alike(node, target) and node.op != "placeholder":
+        if order[node] < last_read.get(target, 0) or (chain and len(node.users) > 1):
             break
+        chain.insert(0, node)
+        node = node.args[0]
     for start in range(len(chain)):
-        olds = [target, *[op.out for op in chain[start:-1]]]
+        olds = [target, *chain[start:-1]]
         if all(map(may_write, chain[start:], olds)):
-            return {op.out: old for op, old in zip(chain[start:], olds, strict=True)}
+            return dict(zip(chain[start:], olds, strict=True))
     return {}

@@ -1,141 +1,122 @@
-"""Cutting a kernel into sections, where some of its rules take their leaves in another way."""
+"""Choosing each stage's backend, and dividing a kernel into sections where those differ."""
 
-import functools
+import dataclasses
+import enum
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..blocks import SCRATCH
-from ..exchange import Whole
-from ..kernel import (
-    Backend,
-    Batches,
-    Call,
-    Finish,
-    Kernel,
-    KernelSpec,
-    Link,
-    Piece,
-    Results,
-    Spare,
-    Style,
-    changes_in,
-)
-from .eager import PlainKernel
+from ..._rule.formula import LeafFormula
+from ..bundles import Bundle
+from ..kernel import PARAM, STATE, UPDATE, Batch, Kernel, KernelSpec, KernelStage, Piece, Result
+from .compiled import compiled_kernel
+from .foreach import ForeachKernel
 from .gathered import GatheredKernel
+from .in_place import InPlaceKernel
 from .stacked import StackedKernel
+from .unpacked import UnpackedKernel
 
 
-class Section(NamedTuple):
-    """Some of a kernel's rules, as a kernel of their own."""
+class Path(enum.Enum):
+    """What runs a stage's leaf hooks. The values are what `describe` shows."""
 
-    spec: KernelSpec
-    keys: tuple[str, ...]
-    kernel: Kernel
+    TORCH_FUSED = "torch's fused kernel"
+    ONE_GRAPH = "compiled with the whole step"
+    COMPILED = "compiled"
+    IN_PLACE = "its graph, in place"
+    FOREACH = "its graph, as foreach operations"
+    GRAPH = "its graph"
+    STACKED = "its Python, on stacks of leaves"
+    PYTHON = "its Python"
+
+
+def path_of(formula: LeafFormula | None, bundle: Bundle, fastest: Path) -> Path:
+    """The path of a stage, or of a kernel without stages, in a step that would like `fastest`."""
+    if formula is not None and formula.is_stacked:
+        return Path.STACKED
+    if formula is not None and formula.needs_python:
+        return Path.PYTHON
+    if fastest in (Path.COMPILED, Path.ONE_GRAPH):
+        return fastest
+    if formula is not None and not formula.is_elementwise:
+        return Path.PYTHON
+    # Random bits depend on the piece's shape, and a subclass may lack the operators that we use.
+    if bundle.signature.draws or not bundle.is_plain:
+        return Path.GRAPH
+    on_cpu = bundle.signature.on_cpu and fastest is Path.IN_PLACE
+    return Path.IN_PLACE if bundle.packed or on_cpu else Path.FOREACH
+
+
+def gathered_stages(stages: Sequence[KernelStage]) -> range:
+    """Shards are joined once, for all stages from the first that needs it to the last."""
+    places = [i for i, stage in enumerate(stages) if stage.needs_gather]
+    return range(places[0], places[-1] + 1) if places else range(0)
 
 
 def kernel_for(
-    backend: Backend,
-    spec: KernelSpec,
-    style: Style,
-    keys: tuple[str, ...],
-    shared: frozenset[int],
-    wholes: Mapping[int, Whole] | None,
+    spec: KernelSpec, bundle: Bundle, fastest: Path, shared: tuple[bool, ...], whole: bool = False
 ) -> Kernel:
-    """The backend's kernel, unless a rule stacks leaves or needs the shards of `wholes` joined."""
-    special = [link.needs_whole if wholes else False for link in spec.links]
-    gathers = True in special
-    special = special if gathers else [link.verdict.is_stacked for link in spec.links]
-    if True not in special:
-        return backend(spec, style, keys, shared)
-    if gathers:  # once, for all rules from the first that needs it to the last
-        special = [True in special[: i + 1] and True in special[i:] for i in range(len(special))]
+    """`shared` is for `ForeachKernel`. `whole` says that the shards have been joined."""
+    gathered = range(0) if whole else gathered_stages(spec.stages)
 
-    def section(links: Sequence[Link], finish: Finish, is_special: bool) -> Section:
-        own, own_keys = _narrowed(spec, keys, links, finish)
-        kernel: Kernel
-        if is_special and not gathers:
-            kernel = StackedKernel(own, style, own_keys)
-        elif links:
-            kernel = kernel_for(backend, own, style, own_keys, shared, None)
-        else:
-            kernel = PlainKernel(own, style, own_keys, shared)
-        if is_special and gathers and wholes:
-            kernel = GatheredKernel(own, own_keys, kernel, wholes)
-        return Section(own, own_keys, kernel)
+    def key_of(i: int) -> tuple[Path | None, bool]:
+        """The path, or `None` for a gather, and whether a pack must be split into its leaves."""
+        formula = spec.stages[i].formula
+        path = None if i in gathered else path_of(formula, bundle, fastest)
+        return path, spec.packed and not formula.is_elementwise
 
-    pairs = itertools.groupby(zip(special, spec.links, strict=True), lambda pair: pair[0])
-    runs = [([link for _, link in own], is_special) for is_special, own in pairs]
-    if runs[-1][1] and spec.finish not in ("measure", "emit", "keep"):
-        runs.append(([], False))  # to make the last writes
-    last: Finish = "keep" if spec.finish == "emit" else spec.finish
-    sections = [section(links, "keep", is_special) for links, is_special in runs[:-1]]
-    sections.append(section(runs[-1][0], last, runs[-1][1]))
-    return _InSections(spec, keys, sections, sections[0 if runs[0][1] else 1].kernel)
+    def kernel(own: KernelSpec, path: Path | None, unpacks: bool = False) -> Kernel:
+        if unpacks:
+            on_leaves = dataclasses.replace(own, packed=False, sums_by_row=False)
+            return UnpackedKernel(own, kernel(on_leaves, path))
+        match path:
+            case None:
+                inner = kernel_for(own.without_writes(), bundle, fastest, shared, whole=True)
+                return GatheredKernel(own, inner, bundle.sharded_leaves)
+            case Path.COMPILED:
+                return compiled_kernel(own, bundle.side_by_side, own.packed or bundle.has_int8_rows)
+            case Path.IN_PLACE:
+                return InPlaceKernel(own, bundle.batch_size)
+            case Path.FOREACH:
+                return ForeachKernel(own, bundle.batch_size, shared)
+            case Path.STACKED:
+                return StackedKernel(own, bundle.batch_size)
+        return Kernel(own)
 
-
-def _narrowed(
-    spec: KernelSpec, keys: Sequence[str], links: Sequence[Link], finish: Finish
-) -> tuple[KernelSpec, tuple[str, ...]]:
-    """A spec of these links alone, with only the operands that they use."""
-    assert spec.origin is None  # only fused rules leave SAM's offset to the step
-    own: dict[str, int] = {}
-
-    def slot_of(old: int) -> int:
-        return own.setdefault(keys[old], len(own))
-
-    moved = [
-        link._replace(
-            slots=tuple([(name, slot_of(slot)) for name, slot in link.slots]),
-            residual=None if link.residual is None else slot_of(link.residual),
-            anchors=tuple(map(slot_of, link.anchors)),
-        )
-        for link in links
-    ]
-    draws = any(link.format is not None or link.verdict.rule.needs_uniform for link in links)
-    start = slot_of(spec.start) if draws and spec.start is not None else None
-    narrow = KernelSpec(tuple(moved), finish, None, start)
-    recalled = [(key, own.setdefault(key, len(own))) for key in narrow.remembered_earlier]
-    return narrow._replace(recalled=tuple(recalled)), tuple(own)
+    runs = [(key, list(own)) for key, own in itertools.groupby(range(len(spec.stages)), key_of)]
+    if len(runs) < 2:
+        return kernel(spec, *runs[0][0]) if runs else kernel(spec, path_of(None, bundle, fastest))
+    sections = []
+    for key, places in runs:
+        passes_on = UPDATE | (spec.returns & STATE), spec.writes - PARAM
+        outputs = (spec.returns, spec.writes) if places is runs[-1][1] else passes_on
+        sections.append(kernel(spec.narrowed([spec.stages[i] for i in places], *outputs), *key))
+    return _InSections(spec, bundle.batch_size, sections)
 
 
-class _InSections:
-    """Takes each batch through all sections. Only the last may write, after the others' state."""
+class _InSections(Kernel):
+    """Takes each batch through all sections, so that only one batch's updates are in memory."""
 
-    def __init__(
-        self, spec: KernelSpec, keys: tuple[str, ...], sections: list[Section], leading: Kernel
-    ) -> None:
-        self._spec, self._keys, self._sections, self._leading = spec, keys, sections, leading
+    def __init__(self, spec: KernelSpec, batch_size: int, sections: list[Kernel]) -> None:
+        super().__init__(spec, batch_size)
+        self._sections = sections
 
-    def batches(self, pieces: Sequence[Piece]) -> Batches:
-        return self._leading.batches(pieces)
+    def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
+        choosy = [own for own in self._sections if isinstance(own, GatheredKernel | StackedKernel)]
+        return choosy[0].batches(pieces) if choosy else super().batches(pieces)
 
-    def calls(self, table: Tensor, batches: Batches, spare: Spare) -> list[Call]:
-        return [functools.partial(self._run, table, batch, spare) for batch in batches]
-
-    def _run(self, table: Tensor, batch: Sequence[Piece], spare: Spare) -> Results:
-        pieces, changes = list(batch), [dict[str, Tensor]() for _ in batch]
-        for spec, keys, kernel in self._sections:
-            if spec.finish not in ("keep", "measure"):
-                pieces = list(map(self._written, batch, pieces, changes))
-            calls = kernel.calls(table, kernel.batches(pieces), spare)
-            results = [own for call in calls for own in call()]
-            if spec.finish != "keep":
-                return results
-            for i, (update, *rest) in enumerate(results):
-                changes[i] |= changes_in(spec, keys, pieces[i], rest)
-                pieces[i] = batch[i]._replace(grad=update, state={**batch[i].state, **changes[i]})
-        wanted = *self._keys * (self._spec.finish == "keep"), *self._spec.still_remembered
-        return [
-            [piece.grad, *[own.get(key, piece.grad.new_empty(0)) for key in wanted]]
-            for piece, own in zip(pieces, changes, strict=True)
-        ]
-
-    def _written(self, old: Piece, new: Piece, changes: Mapping[str, Tensor]) -> Piece:
-        """Write the state that has changed so far, and return the piece with its homes again."""
-        for key in changes.keys() & self._keys:
-            if self._spec.finish != "perturb" or key.startswith(SCRATCH):
-                old.state[key].copy_(changes[key])
-        return new._replace(state={**new.state, **old.state})
+    def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
+        so_far = [Result()] * len(batch)
+        for section in self._sections:
+            pieces = list(map(Piece.after, batch, so_far))
+            so_far = [
+                Result(
+                    new.update,
+                    {**old.state, **new.state},
+                    {**old.remembered, **new.remembered},
+                    new.sums,
+                )
+                for old, new in zip(so_far, section.results(table, pieces), strict=True)
+            ]
+        return so_far

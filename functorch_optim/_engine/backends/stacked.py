@@ -1,46 +1,39 @@
 """Running a rule on whole leaves of one shape together, so that a product is one call for all."""
 
-import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernel import (
-    Batches,
-    Call,
-    KernelSpec,
-    Piece,
-    Results,
-    Spare,
-    Style,
-    batches_of,
-    row_of,
-    run_kernel,
-)
-from .lowering import operands_of
+from ..kernel import Batch, Kernel, KernelSpec, Piece, Result, piece_of, run_kernel, written
 
 
-class StackedKernel:
-    """A spec that writes nothing, under `vmap` over copies of its operands."""
+class StackedKernel(Kernel):
+    """The stages under `vmap`, over copies of their operands."""
 
-    def __init__(self, spec: KernelSpec, style: Style, keys: tuple[str, ...]) -> None:
-        self._spec, self._keys, self._size = spec, keys, style.batch_size
+    def __init__(self, spec: KernelSpec, batch_size: int) -> None:
+        super().__init__(spec, batch_size)
+        self._inner = spec.without_writes()
 
-    def batches(self, pieces: Sequence[Piece]) -> Batches:
-        runs = itertools.groupby(pieces, lambda piece: piece.param.shape)
-        return [batch for _, own in runs for batch in batches_of(list(own), self._size)]
+    def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
+        runs = [list(own) for _, own in itertools.groupby(pieces, lambda piece: piece.param.shape)]
+        return list(itertools.chain(*map(super().batches, runs)))
 
-    def calls(self, table: Tensor, batches: Batches, spare: Spare) -> list[Call]:
-        return [functools.partial(self._run, table, batch) for batch in batches]
-
-    def _run(self, table: Tensor, batch: Sequence[Piece]) -> Results:
-        def one(row: Tensor, grad: Tensor, param: Tensor, *state: Tensor) -> list[Tensor]:
-            return run_kernel(self._spec, row, None, grad, param, state, False)
-
-        operands = [[row_of(table, piece), *operands_of(piece, self._keys)] for piece in batch]
+    def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         if len(batch) == 1:
-            return [one(*operands[0])]
-        results = torch.vmap(one)(*map(torch.stack, zip(*operands, strict=True)))
-        return list(zip(*map(Tensor.unbind, results), strict=True))
+            return super()._run(table, batch)
+        spec, inner = self.spec, self._inner
+
+        def one(row: Tensor, *operands: Tensor) -> Any:
+            result = run_kernel(inner, row, piece_of(operands, inner.keys))
+            return result.sums or result[:3]  # `vmap` takes no `None`.
+
+        rows = [table if table.ndim == 1 else table[piece.row] for piece in batch]
+        operands = zip(*[piece.operands(inner.keys) for piece in batch], strict=True)
+        stacks = torch.vmap(one)(torch.stack(rows), *map(torch.stack, operands))
+        if "sums" in spec.returns:
+            return [Result(sums=own) for own in zip(*stacks, strict=True)]
+        results = [Result(*stacks).of(i) for i in range(len(batch))]
+        return [written(spec, *own) for own in zip(batch, results, strict=True)]

@@ -10,7 +10,7 @@ from .._trees.structure import flatten
 from .capture import check_warm
 
 
-class PlainHomes:
+class PlainBuffers:
     """Writes new state into the tensors of the old, if those are the engine's own copies.
 
     Any other tensor may share its memory with something else, and is replaced.
@@ -24,13 +24,13 @@ class PlainHomes:
         free, states = dict(self._own), {}
         for key, state in new.items():
             flat, before = flatten(state), flatten(old[key])
-            homes = dict(zip(before.numbered_paths, before.values, strict=True))
+            buffers = dict(zip(before.numbered_paths, before.values, strict=True))
             leaves = list(flat.values)
             for i, (path, leaf) in enumerate(zip(flat.numbered_paths, leaves, strict=True)):
-                if isinstance(leaf, Tensor) and leaf is not homes.get(path):
-                    home = free.pop(id(homes.get(path)), None)
-                    if home is not None and _form(home) == _form(leaf):
-                        leaves[i] = home.copy_(leaf)
+                if isinstance(leaf, Tensor) and leaf is not buffers.get(path):
+                    buffer = free.pop(id(buffers.get(path)), None)
+                    if buffer is not None and _form(buffer) == _form(leaf):
+                        leaves[i] = buffer.copy_(leaf)
                     else:
                         check_warm(leaf.device)
                         self._own[id(leaf)] = leaf

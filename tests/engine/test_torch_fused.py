@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import functorch_optim as fo
-from functorch_optim._engine.backends import borrowed
+from functorch_optim._engine.backends import torch_fused
 
 from ..support import Run, cloned, close, random_params, same, sometimes_absent, wavy
 
@@ -31,6 +31,7 @@ CHAINS = {
     "groups": (fo.with_groups(fo.adamw(RAMP), GROUPS), {"adamw"}),
     "a named chain": (fo.named("inner", fo.adam(torch.tensor(0.1))), {"adam"}),
     "a tensor as beta": (fo.adam(0.1, betas=(torch.tensor(0.5), lambda t: 0.9)), {"adam"}),
+    "a scheduled beta": (fo.adam(0.1, betas=(RAMP, 0.9)), {"adam"}),
     "state before it": (fo.chain(fo.ema(0.5), fo.clip(0.3), fo.adam(0.1)), {"adam"}),
     "whole leaves before it": (fo.chain(fo.adaptive_grad_clip(0.1), fo.sgd(0.1)), {"sgd"}),
     "a user's rule before it": (fo.chain(fo.named("own", own_adam()), fo.adam(0.1)), {"adam"}),
@@ -46,7 +47,7 @@ CHAINS = {
     "a momentum that is 0 for now": (fo.sgd(0.1, momentum=torch.tensor(0.0)), set()),
     "raw_eps": (fo.adam(0.1, eps=0.1, raw_eps=True), set()),
     "decay after momentum": (fo.chain(fo.trace(0.9), fo.add_decayed_weights(0.1), RATE), set()),
-    "a scheduled beta": (fo.adam(0.1, betas=(RAMP, 0.9)), set()),
+    "a scheduled momentum": (fo.sgd(0.1, momentum=RAMP), set()),
     "a gate": (fo.multi_steps(fo.adam(0.1), 2), set()),
     "a subclass": (fo.chain(own_adam(), RATE), set()),
     "nadam": (fo.nadam(0.1), set()),
@@ -55,9 +56,9 @@ CHAINS = {
 
 @pytest.fixture
 def kernels(monkeypatch):
-    used, fused_step = set(), borrowed.fused_step
+    used, fused_step = set(), torch_fused.fused_step
     monkeypatch.setattr(
-        borrowed, "fused_step", lambda name, *a, **k: used.add(name) or fused_step(name, *a, **k)
+        torch_fused, "fused_step", lambda name, *a, **k: used.add(name) or fused_step(name, *a, **k)
     )
     return used
 

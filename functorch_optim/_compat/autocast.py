@@ -1,0 +1,37 @@
+"""Rules run without autocast, but a model that a step evaluates must run with the caller's."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
+
+
+def autocast_types(tensors: Iterable[Tensor]) -> list[str]:
+    """The types of these tensors' devices that autocast can be turned on for."""
+    names = dict.fromkeys([tensor.device.type for tensor in tensors])
+    return [name for name in names if is_autocast_available(name)]
+
+
+@contextlib.contextmanager
+def _autocast(dtypes: Mapping[str, torch.dtype | None]) -> Iterator[None]:
+    """Set autocast for each device type. `None` turns it off."""
+    (name, dtype), *others = dtypes.items()
+    with torch.autocast(name, dtype, enabled=dtype is not None), _entered(dict(others)):
+        yield
+
+
+def _entered(dtypes: Mapping[str, torch.dtype | None]) -> contextlib.AbstractContextManager[Any]:
+    return _autocast(dtypes) if dtypes else contextlib.nullcontext()
+
+
+def without_autocast(types: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
+    return _entered({name: None for name in types if torch.is_autocast_enabled(name)})
+
+
+def present_autocast(types: Iterable[str]) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """A function that brings back the autocast of this moment, as a context."""
+    dtypes = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
+    return lambda: _entered(dtypes)

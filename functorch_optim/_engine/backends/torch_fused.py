@@ -1,0 +1,191 @@
+"""Using torch's fused kernels for the last stages of an uncompiled chain.
+
+This is the only part of the engine that knows particular optimizers. It recognises them by their
+graphs, so a user's copy of one qualifies too. The kernels take the update of the stages before them
+as their gradient, so `.grad` is never written. They always work in the state's dtype:
+half-precision weights pass through a float32 copy.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat.torch_private import copy_all, fused_step, is_traced
+from ..._plan.plan import Plan
+from ..._plan.stage import Stage
+from ..._rule.formula import Formula, formula_of
+from ..._rule.numerics import working_dtype
+from ..._rule.roles import Rounding, has_role
+from ..._rule.rule import Rule, options_only
+from ..._transforms.adagrad import scale_by_rss
+from ..._transforms.adam import scale_by_adam
+from ..._transforms.decay import add_decayed_weights
+from ..._transforms.momentum import trace
+from ..._transforms.scaling import negate_if, scale_by_learning_rate
+from ..blocks import Signature
+from ..bundles import Bundle
+from ..hypers import HyperVector
+from ..kernel import TARGET, Batch, Call
+from .foreach import cast_all
+
+
+class _Optimizer(NamedTuple):
+    """One of torch's kernels, and what it calls the state and hyperparameters of our rule."""
+
+    kernel: str
+    state: tuple[str | None, ...]  # In the order of its lists. `None` stands for an empty list.
+    numbers: Mapping[str, str]  # Its keywords, and our hyperparameters.
+    options: Mapping[str, Any]
+
+
+def _adam(amsgrad: bool) -> _Optimizer:
+    state = "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if amsgrad else None
+    numbers = {"beta1": "betas.0", "beta2": "betas.1", "eps": "eps"}
+    return _Optimizer("adam", state, numbers, {"amsgrad": amsgrad})
+
+
+def _momentum(nesterov: bool) -> _Optimizer:
+    numbers = {"momentum": "momentum", "dampening": "dampening"}
+    options = {"nesterov": nesterov, "is_first_step": False}
+    return _Optimizer("sgd", ("momentum_buffer",), numbers, options)
+
+
+_PLAIN_SGD = _Optimizer(
+    "sgd", (None,), {}, {**_momentum(False).options, "momentum": 0, "dampening": 0}
+)
+_OPTIMIZERS: dict[Rule, _Optimizer] = {
+    **{scale_by_adam(amsgrad=amsgrad): _adam(amsgrad) for amsgrad in (False, True)},
+    **{trace(1.0, nesterov=nesterov): _momentum(nesterov) for nesterov in (False, True)},
+    scale_by_rss(): _Optimizer("adagrad", ("sum",), {"lr_decay": "lr_decay", "eps": "eps"}, {}),
+}
+_RATE, _DECAY, _NEGATE = scale_by_learning_rate(1.0), add_decayed_weights(), negate_if(True)
+
+
+class FusedStages(NamedTuple):
+    """The stages at the end of a chain that one kernel covers. Plain SGD has no direction."""
+
+    optimizer: _Optimizer
+    negate: Stage | None
+    direction: Stage | None
+    decay: Stage | None
+    rate: Stage
+    decoupled: bool
+
+
+def _hyperparameters(rule: Rule) -> set[str]:
+    return {name for name, field in rule._fields.items() if field.is_hyperparameter}
+
+
+def fused_stages(
+    plan: Plan, formulas: Sequence[Sequence[Formula]], signature: Signature, leaf: int
+) -> FusedStages | None:
+    """What a kernel could cover for the leaves like this one, whatever their hyperparameters."""
+    device = signature.device
+    # On a GPU the kernels read the rate in float32. Meta tensors stand in for CUDA.
+    on_cuda = device.type in ("cuda", "meta") and signature.dtype != torch.float64
+    if not (device.type == "cpu" or on_cuda) or device != plan.device:
+        return None
+    if plan.runs_without_grads or signature.draws:
+        return None
+    route = [stage for stage in plan.route(leaf) if stage is not plan.ascent]
+
+    def ends_with(rule: Rule) -> bool:
+        if not route or route[-1].inside is not None or has_role(route[-1].rule, Rounding):
+            return False
+        last, specs = route[-1], plan.kept(route[-1], leaf).seen
+        if last.plain is not None or _hyperparameters(last.rule) != _hyperparameters(rule):
+            return False
+        own = formulas[last.position][last.variant.get(leaf, 0)]
+        return own.same_as(formula_of(options_only(rule)), plan.leaves.tensors[leaf], specs)
+
+    def take(rule: Rule | None) -> Stage | None:
+        return route.pop() if rule is not None and ends_with(rule) else None
+
+    rate = take(_RATE)
+    if rate is None:
+        return None
+    decay, found = take(_DECAY), next(filter(ends_with, _OPTIMIZERS), None)
+    direction, optimizer = take(found), _PLAIN_SGD if found is None else _OPTIMIZERS[found]
+    decoupled = decay is not None and direction is not None
+    decay = decay or take(_DECAY)
+    negate = take(_NEGATE)
+    # After any other optimizer, the last stages are cheaper within its own kernel.
+    follows_another = direction is None and any(stage.rule.role == "optimizer" for stage in route)
+    if follows_another or (decoupled and optimizer.kernel != "adam"):
+        return None
+    return FusedStages(optimizer, negate, direction, decay, rate, decoupled)
+
+
+class TorchFused:
+    """A kernel of torch's, bound to a bundle whose leaves have equal hyperparameters."""
+
+    def __init__(self, plan: Plan, stages: FusedStages, bundle: Bundle) -> None:
+        optimizer, negate, direction, decay, rate, decoupled = stages
+        self.positions = {own.position for own in (negate, direction, decay, rate) if own}
+        leaves, signature = bundle.leaves, bundle.signature
+        self._dtype, self._on_cpu = working_dtype(signature.dtype), signature.device.type == "cpu"
+        self._kernel = optimizer.kernel + "w" * decoupled
+        self._options = {**optimizer.options, "maximize": negate is not None, "weight_decay": 0.0}
+        self._rate, self._rows = plan.table.row(rate, "lr", leaves[0]), dict[str, int]()
+        if decay is not None:
+            self._rows["weight_decay"] = plan.table.row(decay, "weight_decay", leaves[0])
+        self._keys, self._count = optimizer.state, ""
+        if direction is None:
+            return
+        self._keys = tuple([key and direction.prefix + key for key in optimizer.state])
+        for keyword, name in optimizer.numbers.items():
+            self._rows[keyword] = plan.table.row(direction, name, leaves[0])
+        if optimizer.kernel != "sgd":  # These kernels read each leaf's new count as a float32.
+            first, end = min(leaves), max(leaves) + 1
+            self._count, self._span = direction.vector_key("step"), slice(first, end)
+            self._counts = torch.zeros(end - first, dtype=torch.float32, device=signature.device)
+            self._steps = {leaf: self._counts[leaf - first] for leaf in leaves}
+
+    def serves(self, hypers: HyperVector, vector: Tensor) -> bool:
+        """Whether this step's hyperparameters suit the kernel, which takes them as numbers."""
+        numbers = {keyword: hypers.numbers[row] for keyword, row in self._rows.items()}
+        if None in numbers.values() and not (self._on_cpu and not is_traced()):
+            return False
+        if "momentum" not in numbers:
+            return True
+        rows = self._rows["momentum"], self._rows["dampening"]
+        if not hypers.traced.keys().isdisjoint(rows):  # The step has not evaluated those yet.
+            return False
+        momentum, dampening = (_number(hypers, vector, row) for row in rows)
+        # torch's first step differs under dampening, and a momentum of 0 leaves its buffer alone.
+        return momentum != 0 and dampening == 0
+
+    def begin(
+        self, hypers: HyperVector, vector: Tensor, scalars: Mapping[str, Tensor]
+    ) -> Callable[[Batch, Call], None]:
+        """Give the function that steps a batch, from the call that makes its updates."""
+        options = {key: _number(hypers, vector, row) for key, row in self._rows.items()}
+        rate: Any = hypers.numbers[self._rate]
+        if rate is None or not self._on_cpu or is_traced():  # A CUDA graph can follow a tensor.
+            rate = vector[self._rate] if self._on_cpu else vector[self._rate].float()
+        if self._count:
+            torch.add(scalars[self._count][self._span], 1, out=self._counts)
+        return functools.partial(self._step, {**self._options, **options, "lr": rate})
+
+    def _step(self, options: Mapping[str, Any], batch: Batch, updates: Call) -> None:
+        results: Any = updates()
+        grads = [result.update.contiguous() for result in results]
+        params = [piece.state.get(TARGET, piece.param) for piece in batch]
+        if (
+            TARGET in batch[0].state
+        ):  # This undoes SAM's offset, while the weights are in the cache.
+            copy_all(params, [piece.param for piece in batch])
+        weights = params if params[0].dtype == self._dtype else cast_all(params, self._dtype)
+        lists = [[piece.state[key] for piece in batch] if key else [] for key in self._keys]
+        lists += [[self._steps[piece.row] for piece in batch]] if self._count else []
+        fused_step(self._kernel, weights, grads, *lists, **options)
+        if weights is not params:
+            copy_all(params, weights)
+
+
+def _number(hypers: HyperVector, vector: Tensor, row: int) -> float:
+    number = hypers.numbers[row]
+    return float(vector[row] if number is None else number)

@@ -1,0 +1,127 @@
+"""Compiling a function of tensors: `make_fx` traces it with symbolic sizes, and Inductor builds it.
+
+The functions read nothing but their operands, so they need none of Dynamo's guards. Only the
+conditions that the compiler has put on the sizes are checked, once for each new set of shapes.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .._compat.torch_private import inductor, symbolic_inputs
+from .._rule.numerics import lerp_by_products
+from .._rule.tracing import aten, in_isolation
+from .strides import is_dense, memory_order
+
+# On a GPU, independent loops share a launch. They need no memory, so no estimate may split them.
+# The engine has checked the operands' sizes, and a second check would show in a small step.
+OPTIONS = {
+    "combo_kernels": True,
+    "combo_kernel_max_num_nodes": 16,
+    "combo_kernel_max_num_args": 480,  # A launch has room for 512 pointers.
+    "combo_kernel_peak_memory_pct_threshold": None,
+    "size_asserts": False,
+}
+# A rule that needs new code for more shapes than this runs uncompiled on the others.
+_MOST_SPECIALIZATIONS = 8
+
+
+class _Code(NamedTuple):
+    """Inductor's code, which takes the symbolic sizes and then the operands."""
+
+    function: Callable[..., Any]
+    sizes: list[tuple[int, int]]  # The operand and the axis of each symbolic size.
+    accepts: Callable[[Sequence[int]], bool]
+    structure: optree.PyTreeSpec
+
+    def run(self, *arguments: Any) -> Any:
+        return self.structure.unflatten(self.function(*arguments))
+
+
+class Compiled:
+    """A function from tensors to a tree of tensors, which may also write to its operands."""
+
+    def __init__(self, function: Callable[..., Any], may_fall_back: bool = False) -> None:
+        """With `may_fall_back`, a function that `make_fx` cannot trace runs uncompiled."""
+        self._function, self._may_fall_back = function, may_fall_back
+        self._codes: dict[Hashable, list[_Code]] = {}
+        self._by_signature: dict[Hashable, Callable[..., Any]] = {}
+
+    def call(
+        self,
+        signature: Hashable,
+        operands: Sequence[Tensor],
+        dynamic_axes: Sequence[int] | None = None,
+        variant: Hashable = None,
+    ) -> Callable[[], Any]:
+        """The call on these operands, still to be made.
+
+        Args:
+            signature: It must tell apart any operands of other shapes, strides, dtypes or devices.
+            operands: No two that overlap may be written to.
+            dynamic_axes: For each operand, how many leading axes may have other sizes next time.
+            variant: Operands for which this differs get code of their own.
+        """
+        threads = torch.get_num_threads()  # A CPU's code is built for a number of threads.
+        function = self._by_signature.get((signature, threads))
+        if function is None:
+            axes = dynamic_axes or [0] * len(operands)
+            axes = [count * is_dense(x) for x, count in zip(operands, axes, strict=True)]
+            function = self._for(operands, axes, (variant, threads))
+            self._by_signature[signature, threads] = function
+        return functools.partial(function, *operands)
+
+    def _for(
+        self, operands: Sequence[Tensor], axes: Sequence[int], variant: Hashable
+    ) -> Callable[..., Any]:
+        codes = self._codes.setdefault((variant, *map(_form, operands, axes)), [])
+
+        def sizes_for(code: _Code) -> list[int]:
+            return [operands[i].shape[axis] for i, axis in code.sizes]
+
+        code = next((code for code in codes if code.accepts(sizes_for(code))), None)
+        if code is None and len(codes) < _MOST_SPECIALIZATIONS:
+            with in_isolation():
+                code = self._compile(operands, axes)
+            codes += [] if code is None else [code]
+        return self._function if code is None else functools.partial(code.run, *sizes_for(code))
+
+    def _compile(self, operands: Sequence[Tensor], axes: Sequence[int]) -> _Code | None:
+        fakes, structures = symbolic_inputs(operands, axes), []
+        places = [(i, axis) for i, x in enumerate(fakes) for axis in range(x.ndim)]
+        places = [(i, axis) for i, axis in places if not isinstance(fakes[i].shape[axis], int)]
+        inputs = [*[fakes[i].shape[axis] for i, axis in places], *fakes]
+
+        def flat(*arguments: Any) -> list[Tensor]:
+            results, structure = optree.tree_flatten(self._function(*arguments[len(places) :]))
+            structures.append(structure)
+            return results
+
+        try:
+            # Inductor's own `lerp` would branch on the weight inside the loop.
+            graph = make_fx(flat, {aten.lerp.Tensor: lerp_by_products}, "symbolic")(*inputs)
+        except Exception:
+            if not self._may_fall_back:
+                raise
+            return None
+        try:
+            function, accepts = inductor(graph, inputs, OPTIONS)
+        except Exception as error:
+            cause = " ".join(str(error).strip().splitlines()[:2])
+            raise RuntimeError(
+                f"compile=True could not compile the optimizer step ({cause}). It needs a C++ "
+                "compiler for a CPU and Triton for a GPU. Pass compile=False to run without."
+            ) from error
+        return _Code(function, places, accepts, structures[0])
+
+
+def _form(x: Tensor, dynamic_axes: int) -> Hashable:
+    """All that the code for an operand assumes without a condition. Sizes 0 and 1 are special."""
+    sizes = [min(size, 2) if axis < dynamic_axes else size for axis, size in enumerate(x.shape)]
+    order = [axis for axis in memory_order(x) if x.shape[axis] > 1] if dynamic_axes else x.stride()
+    return x.dtype, x.device, dynamic_axes, tuple(sizes), tuple(order)

@@ -1,0 +1,106 @@
+"""The hyperparameters as one vector on the device, so that a new value compiles nothing."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .._compat.devices import as_device_tensor, uploaded
+from .._plan.plan import Plan
+from .._plan.table import Values
+from .._rule.fields import is_number
+from .._rule.numerics import scalar_dtype
+from .._rule.schedule_formula import ScheduleFormula
+
+
+def schedule_formulas(plan: Plan) -> dict[int, ScheduleFormula]:
+    """The formula of each schedule in the plan, by the schedule's identity."""
+    schedules = {
+        id(row.value.given): row.value.given for row in plan.table.rows if row.value.scheduled
+    }
+    return {key: ScheduleFormula(schedule, plan.device) for key, schedule in schedules.items()}
+
+
+class HyperVector:
+    """Numbers are uploaded when they change. Traced schedules are part of the script.
+
+    Tensors, and schedules that run as Python, are filled in before each step.
+    """
+
+    def __init__(self, plan: Plan, schedules: Mapping[int, ScheduleFormula]) -> None:
+        self._table, self._device, self.schedules = plan.table, plan.device, schedules
+        self.traced = {
+            i: schedules[id(value.given)]
+            for i, (value, *_) in enumerate(plan.table.rows)
+            if value.scheduled and is_number(value.factor) and schedules[id(value.given)].graph
+        }
+        self._places = [
+            {name: at if isinstance(at, int) else self._indices(at) for name, at in own.items()}
+            for own in plan.table.places()
+        ]
+        self._traced_rows = self._indices(list(self.traced))
+        # These stay in their places in memory, where a CUDA graph can read them.
+        self._uploaded = torch.empty(
+            len(plan.table.rows), dtype=scalar_dtype(plan.device), device=plan.device
+        )
+        self._other_rows: dict[tuple[int, ...], Tensor] = {}
+        self._upload()
+
+    def _indices(self, rows: Sequence[int]) -> Tensor:
+        return as_device_tensor(rows, self._device, torch.int64)
+
+    def _upload(self) -> None:
+        numbers: list[float | None] = [  # `None` stands for a tensor or a schedule.
+            value.scaled(value.given)
+            if is_number(value.given) and is_number(value.factor)
+            else None
+            for value, *_ in self._table.rows
+        ]
+        others = tuple([i for i, n in enumerate(numbers) if n is None and i not in self.traced])
+        if others and others not in self._other_rows:
+            self._other_rows[others] = self._indices(others)
+        known, dtype = [number or 0 for number in numbers], self._uploaded.dtype
+        uploaded(
+            torch.tensor(known, dtype=dtype, device="cpu"), self._device, dtype, self._uploaded
+        )
+        self.numbers, self._others, self._version = numbers, others, self._table.version
+
+    def current(self, counts: Mapping[str, Tensor]) -> Tensor:
+        """Every row at this step, but those of the traced schedules."""
+        if self._version != self._table.version:
+            self._upload()
+        if not self._others:
+            return self._uploaded
+        return self._filled(self._uploaded, self._others, self._other_rows[self._others], counts)
+
+    def completed(self, vector: Tensor, counts: Mapping[str, Tensor]) -> Tensor:
+        """What `current` gave, with the traced schedules too."""
+        if not self.traced:
+            return vector
+        return self._filled(vector, list(self.traced), self._traced_rows, counts)
+
+    def upcoming(self, counts: Mapping[str, Tensor]) -> dict[Hashable, Tensor]:
+        """The traced schedules at the counts after a step, under the keys of `Row.sample`."""
+        return self._samples(
+            [i for i in self.traced if not self._table.rows[i].value.ahead], counts
+        )
+
+    def split(self, vector: Tensor) -> list[Values]:
+        """For each stage, its hyperparameters."""
+        return [{name: vector[place] for name, place in own.items()} for own in self._places]
+
+    def _samples(self, rows: Sequence[int], counts: Mapping[str, Tensor]) -> dict[Hashable, Tensor]:
+        samples: dict[Hashable, Tensor] = {}
+        for i in rows:
+            row = self._table.rows[i]
+            if row.sample not in samples:
+                value = row.value._replace(given=self.traced[i]) if i in self.traced else row.value
+                samples[row.sample] = value.unscaled(counts.get(row.clock), self._device)
+        return samples
+
+    def _filled(
+        self, vector: Tensor, rows: Sequence[int], indices: Tensor, counts: Mapping[str, Tensor]
+    ) -> Tensor:
+        samples, table = self._samples(rows, counts), self._table.rows
+        values = [table[i].value.scaled(samples[table[i].sample]) for i in rows]
+        return vector.index_put((indices,), torch.stack(values))

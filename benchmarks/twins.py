@@ -44,11 +44,12 @@ def compared(workload: str, device: str, budget: float) -> Iterator[tuple[str, b
     for name, chains in PAIRS.items():
         for compiled in (False, True):
             problems = [Problem(WORKLOADS[workload](), device) for _ in chains]
-            steps = [
-                fo.Optimizer(problem.named.items(), tx, compile=compiled).step
-                for problem, tx in zip(problems, chains, strict=True)
-            ]
-            for step in steps * 3:
-                step()
+            for problem, tx in zip(problems, chains, strict=True):
+                optimizer = fo.Optimizer(problem.named.items(), tx, compile=compiled)
+                for _ in range(3):
+                    optimizer.step()
             torch.testing.assert_close(*[problem.weights for problem in problems])
+            # Both step the same tensors, because where those lie in memory changes the time.
+            named = problems[0].named.items()
+            steps = [fo.Optimizer(named, tx, compile=compiled).step for tx in chains]
             yield name, compiled, compare(*steps, device, budget)

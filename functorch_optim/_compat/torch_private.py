@@ -112,11 +112,13 @@ def inductor(
     return compiled, functools.partial(mode.shape_env.evaluate_guards_expression, guards)
 
 
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors have one storage, also beneath the wrappers of `torch.func`."""
-    if inside_func_transform():
-        first, second = torch.func.debug_unwrap(first), torch.func.debug_unwrap(second)
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+def shares_memory(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
+    """Whether one of the others has the tensor's storage, also beneath `torch.func`'s wrappers."""
+    if others and torch._C._are_functorch_transforms_active():
+        tensor = torch.func.debug_unwrap(tensor)
+        others = [other if other is None else torch.func.debug_unwrap(other) for other in others]
+    aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return True in [other is not None and aliases(tensor, other) for other in others]
 
 
 def version(tensor: Tensor) -> int:

@@ -118,6 +118,7 @@ class Pack:
         """Drop all memory until the next `bind`."""
         self._params: list[Tensor] = []
         self._grad = self._weights = torch.empty(0)
+        self._piece = Piece(self._grad, self._weights, {})
         self._grad_views: list[Tensor] = []
         self._gatherer, self._mirror = Gatherer([], False), Mirror([], [], False)
         self.state: dict[str, Tensor] = {}
@@ -163,6 +164,7 @@ class Pack:
     def disown_state(self) -> None:
         """From here on, only the tensors that `bind` has returned keep the state alive."""
         self.state = {key: non_owning(buffer) for key, buffer in self.state.items()}
+        self._piece = Piece(self._grad, self._weights, {**self.state, **self._extra})
 
     def load(self, grads: Grads, complete: bool) -> None:
         """Copy in the gradients and the weights. A missing gradient becomes zeros."""
@@ -187,17 +189,19 @@ class Pack:
         self, grads: Grads, stepped: Sequence[bool] | None, anew: bool
     ) -> list[Piece | None]:
         """`anew` packs `grads` in new memory, because the loaded gradients may still be needed."""
-        if not self.partials:
-            return []
-        packed, leaves = self._buffer(self._dtype) if anew else self._grad, None
+        piece = self._piece
         if anew:
-            _copy_present(self.split(packed), [grads[i] for i in self.leaves])
+            piece = piece._replace(grad=self._buffer(self._dtype))
+            _copy_present(self.split(piece.grad), [grads[i] for i in self.leaves])
         if self._takes_leaves:
             chosen = [n for n, i in enumerate(self.leaves) if stepped is None or stepped[i]]
+            leaves, rows = (
+                [self.leaves[n] for n in chosen],
+                [self._starts[n] // ROW for n in chosen],
+            )
             split = functools.partial(self.split, chosen=chosen)
-            rows = [self._starts[n] // ROW for n in chosen]
-            leaves = PackedLeaves([self.leaves[n] for n in chosen], split, rows)
-        return [Piece(packed, self._weights, {**self.state, **self._extra}, 0, leaves)]
+            piece = piece._replace(packed=PackedLeaves(leaves, split, rows))
+        return [piece] if self.partials else []
 
     def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:
         return self.split(updates[0] if updates else self._grad)
@@ -325,6 +329,8 @@ class Single:
         grad = grads[self.leaves[0]]
         if grad is None:
             return [None] * len(self._pieces)
+        if self._as_it_is and self._pieces:
+            return [Piece(grad.contiguous(), *self._pieces[0])]
         return [Piece(g, *rest) for g, rest in zip(self._sliced(grad), self._pieces, strict=True)]
 
     def unpack(self, updates: Sequence[Tensor]) -> list[Tensor]:

@@ -46,9 +46,15 @@ class _Code(NamedTuple):
 class Compiled:
     """A function from tensors to a tree of tensors, which may also write to its operands."""
 
-    def __init__(self, function: Callable[..., Any], may_fall_back: bool = False) -> None:
-        """With `may_fall_back`, a function that `make_fx` cannot trace runs uncompiled."""
+    def __init__(
+        self, function: Callable[..., Any], may_fall_back: bool = False, **options: Any
+    ) -> None:
+        """With `may_fall_back`, a function that `make_fx` cannot trace runs uncompiled.
+
+        The options are Inductor's.
+        """
         self._function, self._may_fall_back = function, may_fall_back
+        self._options = OPTIONS | options
         self._codes: dict[Hashable, list[_Code]] = {}
         self._by_signature: dict[Hashable, Callable[..., Any]] = {}
 
@@ -110,7 +116,7 @@ class Compiled:
                 raise
             return None
         try:
-            function, accepts = inductor(graph, inputs, OPTIONS)
+            function, accepts = inductor(graph, inputs, self._options)
         except Exception as error:
             cause = " ".join(str(error).strip().splitlines()[:2])
             raise RuntimeError(

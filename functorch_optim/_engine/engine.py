@@ -16,13 +16,12 @@ from .._plan.plan import Plan
 from .._step.objective import Grads
 from .._trees.shards import local
 from .capture import check_capturable, check_warm
-from .executor import Executed, Executor, SamPhase
+from .executor import WITHOUT_SAM, Executor, SamPhase
 from .gradients import Loaded, load_gradients
 from .layout import Layout
 from .plain_buffers import PlainBuffers
 from .recording import Report
-from .sparse_step import SparseStep
-from .storage import Storage
+from .storage import Pinned, Storage
 from .worker import PlainInputs
 
 
@@ -98,52 +97,55 @@ class Engine:
         self,
         grads: Grads,
         inputs: PlainInputs,
-        phase: SamPhase | None = None,
+        phase: SamPhase = WITHOUT_SAM,
         partial: PartialStep | None = None,
     ) -> tuple[Report, Mapping[str, Any]]:
         """Update the parameters and the state, or perturb the parameters if `phase` says so.
 
         It returns what the scalar work has found, and the new states of the plain functions.
         """
-        # User code runs within a step, and may drop memory to which the engine holds bare pointers.
-        with self.storage.pinned(), for_lasting_tensors(inputs.params):
-            if phase is None or phase.perturbs:
-                self.storage.clear_scratch()
-            report, plain_states, values = self._run(grads, inputs, phase or SamPhase(), partial)
-            self.keep_for_replays(values)
-            changed = report.outcome.scalars
-            if partial is not None and not partial.is_last:
-                changed = {k: new for k, new in changed.items() if k not in self.plan.tree_scalars}
-            copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
-            if plain_states and not (phase and phase.perturbs):
-                plain_states = self._plain_buffers.settled(inputs.states, plain_states)
-            return report, plain_states
-
-    def _run(
-        self, grads: Grads, inputs: PlainInputs, phase: SamPhase, partial: PartialStep | None
-    ) -> Executed:
-        plan, layout, storage = self.plan, self.layout, self.storage
-        if is_capturing(plan.device):
+        plan, layout, storage, capturing = (
+            self.plan,
+            self.layout,
+            self.storage,
+            is_capturing(self.plan.device),
+        )
+        if capturing:
             check_capturable(layout, self._executor.hypers, inputs.states)
         only = partial and list(map(operator.and_, partial.leaves, storage.trainable))
-        stages = plan.first_pass if phase.perturbs else plan.main_pass
-        loaded = load_gradients(layout, storage, inputs.params, grads, stages, only)
-        sparse = SparseStep(layout, storage.shards, loaded.rows) if loaded.rows else None
-        if phase.perturbs and phase.backup is not None:
-            phase.backup.save([weights for pack in layout.packs for weights in pack.weights()])
-        with without_autocast(plan.autocast_types):
-            executed = self._executor.run(storage, loaded, inputs, phase, only, sparse)
-        self._write_back(loaded, inputs.params, None if phase.perturbs else sparse)
-        return executed
+        # User code runs within a step, and may drop memory to which the engine holds bare pointers.
+        with (
+            Pinned(storage),
+            for_lasting_tensors(inputs.params),
+            without_autocast(plan.autocast_types),
+        ):
+            stages = plan.first_pass if phase.perturbs else plan.main_pass
+            loaded = load_gradients(layout, storage, inputs.params, grads, stages, only)
+            report, plain_states, values = self._executor.run(storage, loaded, inputs, phase)
+            self._write_back(loaded, inputs.params, phase)
+            if not phase.perturbs:
+                self._write_scalars(report.outcome.scalars, partial)
+                plain_states = plain_states and self._plain_buffers.settled(
+                    inputs.states, plain_states
+                )
+        if capturing:
+            self._captured.append(values)
+        return report, plain_states
 
-    def _write_back(
-        self, loaded: Loaded, params: Sequence[Tensor], sparse: SparseStep | None
-    ) -> None:
+    def _write_scalars(self, changed: Mapping[str, Tensor], partial: PartialStep | None) -> None:
+        if partial is not None and not partial.is_last:
+            changed = {
+                key: new for key, new in changed.items() if key not in self.plan.tree_scalars
+            }
+        copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
+
+    def _write_back(self, loaded: Loaded, params: Sequence[Tensor], phase: SamPhase) -> None:
         for pack in loaded.packs:
             pack.store_params(None if loaded.complete else loaded.stepped)
-        if sparse is not None:
-            sparse.write()
-        written = [*itertools.compress(params, loaded.stepped), *[params[i] for i in loaded.rows]]
+        written = list(itertools.compress(params, loaded.stepped))
+        if loaded.sparse is not None and not phase.perturbs:
+            loaded.sparse.write()
+            written += [params[i] for i in loaded.sparse.rows]
         # The engine's aliases have version counters of their own.
         torch.autograd.graph.increment_version(
             list(map(local, written)) if self.storage.has_dtensors else written

@@ -21,9 +21,8 @@ from .kernel import TARGET, Piece
 from .layout import make_layout
 from .recording import Answer, Recording, Report, StepInputs
 from .script import Script
-from .sparse_step import SparseStep
 from .storage import Storage, shards_of
-from .worker import PlainInputs, StepContext, Worker
+from .worker import Pieces, PlainInputs, StepContext, Worker
 
 
 class SamPhase(NamedTuple):
@@ -35,12 +34,7 @@ class SamPhase(NamedTuple):
     was_open: Mapping[int, Tensor] = {}  # The gates' answers in the first pass, by position.
 
 
-class Executed(NamedTuple):
-    """What the passes of a step leave besides the leaves' tensors."""
-
-    report: Report
-    plain_states: Mapping[str, Any]
-    values: object  # All that the replays of a CUDA graph would read.
+WITHOUT_SAM = SamPhase()
 
 
 class Executor:
@@ -79,73 +73,70 @@ class Executor:
         return Path.COMPILED if self.compiled else Path.FOREACH if is_traced() else Path.IN_PLACE
 
     def run(
-        self,
-        storage: Storage,
-        loaded: Loaded,
-        plain: PlainInputs,
-        phase: SamPhase,
-        only: Sequence[bool] | None,
-        sparse: SparseStep | None,
-    ) -> Executed:
+        self, storage: Storage, loaded: Loaded, plain: PlainInputs, phase: SamPhase
+    ) -> tuple[Report, Mapping[str, Any], object]:
+        """Return the report, the plain functions' new states, and all scalars that were read."""
         layout, (perturbs, backup, was_open) = self.layout, phase
-        given = self._inputs(storage, loaded, plain, only, was_open)
+        given = self._inputs(storage, loaded, plain, was_open)
         fusing = () if perturbs else layout.torch_fused.items()
-        fused = frozenset([b for b, own in fusing if own.serves(self.hypers, given.hypers)])
-        mode = Mode(perturbs, backup is not None and not perturbs, fused)
-        context = StepContext(
+        fused = tuple([bundle for bundle, own in fusing if own.serves(self.hypers, given.hypers)])
+        key: Any = (perturbs, backup is not None and not perturbs, fused), given.form()
+        answers, inputs = list[Answer](), given.flat()
+        script = self._scripts.get(key) or self._recorded(key, Mode(*key[0]), given, answers)
+        if perturbs or phase is WITHOUT_SAM:  # Scratch is zero unless a first pass has filled it.
+            for buffer in storage.scratch:
+                buffer.zero_()
+        pieces = self._pieces(loaded, phase)
+        as_one_graph = loaded.one_graph and script.is_whole_step
+        if (
+            perturbs and backup is not None
+        ):  # The worker saves a large leaf just before it moves it.
+            saved = [
+                b for b in layout.bundles if b.packed or (as_one_graph and b in layout.perturbed())
+            ]
+            backup.save([piece.param for b in saved for piece in pieces[b] if piece is not None])
+        if as_one_graph:
+            return script.run_as_one_graph(layout, inputs, pieces), {}, inputs
+        context = (
             loaded.grads,
             plain,
             self.hypers,
-            storage.scalars,
-            perturbs,
             backup if perturbs else None,
-            sparse,
+            loaded.sparse,
         )
-        worker = Worker(layout, self.fastest_path(), self._pieces(loaded, phase), context)
-        key: Hashable = mode, given.form()
-        answers, inputs, report = list[Answer](), given.flat(), None
-        while report is None:
-            script = self._scripts.get(key)
-            if script is None:
-                recording = Recording(
-                    layout, self.formulas, self.hypers, mode, self._rate_metrics, given, answers
-                )
-                script = self._scripts[key] = Script(
-                    recording, len(answers), given.has_grad is not None
-                )
-            if loaded.one_graph and script.is_whole_step:
-                if backup is not None:
-                    singles = [bundle for bundle in layout.perturbed() if not bundle.packed]
-                    backup.save(
-                        [w for own in singles for block in own.blocks for w in block.weights()]
-                    )
-                report = script.run_as_one_graph(inputs, worker)
-            elif (report := script.run(inputs, worker, answers)) is None:
-                forms = [
-                    (k, x.shape, x.stride(), x.dtype, x.device) for k, x in answers[-1].items()
-                ]
-                key = key, len(answers), *forms
-        return Executed(report, worker.plain_states, (inputs, worker.values))
+        worker, mode = Worker(layout, self.fastest_path(), pieces, StepContext(*context)), key[0]
+        while (report := script.run(inputs, worker, answers)) is None:
+            forms = [
+                (name, x.shape, x.stride(), x.dtype, x.device) for name, x in answers[-1].items()
+            ]
+            key = key, len(answers), *forms
+            script = self._scripts.get(key) or self._recorded(key, Mode(*mode), given, answers)
+        return report, worker.plain_states, worker.values
+
+    def _recorded(
+        self, key: Hashable, mode: Mode, given: StepInputs, answers: list[Answer]
+    ) -> Script:
+        arguments = self.formulas, self.hypers, mode, self._rate_metrics, given, answers
+        self._scripts[key] = Script(
+            Recording(self.layout, *arguments), len(answers), given.has_grad is not None
+        )
+        return self._scripts[key]
 
     def _inputs(
-        self,
-        storage: Storage,
-        loaded: Loaded,
-        plain: PlainInputs,
-        only: Sequence[bool] | None,
-        was_open: Mapping[int, Tensor],
+        self, storage: Storage, loaded: Loaded, plain: PlainInputs, was_open: Mapping[int, Tensor]
     ) -> StepInputs:
-        present, rows, has_grad, is_dense = loaded.present, loaded.rows, None, None
-        if rows:
-            present = [own or i in rows for i, own in enumerate(present)]
-            is_dense = self._uploaded("is_dense", [i not in rows for i in range(len(present))])
+        present, has_grad, only, is_dense = loaded.present, None, None, None
+        if loaded.sparse is not None:
+            dense = [i not in loaded.sparse.rows for i in range(len(present))]
+            present = [own or not is_dense for own, is_dense in zip(present, dense, strict=True)]
+            is_dense = self._uploaded("is_dense", dense)
         # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
         if self.compiled or not loaded.complete:
             has_grad = self._uploaded("has_grad", present)
-        needs_only = only is not None and self.layout.plan.runs_without_grads
-        taken = self._uploaded("only", only) if needs_only and only else None
+        if loaded.only is not None and self.layout.plan.runs_without_grads:
+            only = self._uploaded("only", loaded.only)
         vector, loss = self.hypers.current(storage.scalars), plain.extras.get(LOSS)
-        return StepInputs(vector, has_grad, taken, loss, is_dense, storage.scalars, was_open)
+        return StepInputs(vector, has_grad, only, loss, is_dense, storage.scalars, was_open)
 
     def _uploaded(self, name: str, flags: Sequence[bool]) -> Tensor:
         """The flags on the device. They are the same tensor for as long as they do not change."""
@@ -153,7 +144,7 @@ class Executor:
             self._flags[name] = flags, as_device_tensor(flags, self.layout.plan.device, torch.bool)
         return self._flags[name][1]
 
-    def _pieces(self, loaded: Loaded, phase: SamPhase) -> dict[Any, list[Piece | None]]:
+    def _pieces(self, loaded: Loaded, phase: SamPhase) -> Pieces:
         layout, stepped = self.layout, None if loaded.complete else loaded.stepped
         pieces = {bundle: bundle.pieces(loaded.grads, stepped) for bundle in layout.bundles}
         for bundle in layout.bundles if len(loaded.packs) < len(layout.packs) else ():

@@ -1,6 +1,6 @@
 """Getting the gradients of one step ready for the kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from .._trees.pairs import as_pairs
 from .._trees.shards import local
 from .blocks import Grads, Pack
 from .layout import Layout
+from .sparse_step import SparseStep
 from .storage import Storage, in_memory
 
 
@@ -20,7 +21,8 @@ class Loaded(NamedTuple):
     """The gradients of a step, of which the packs hold theirs already. Flags are by leaf."""
 
     grads: Grads  # They are dense, real, and this rank's shards.
-    rows: Mapping[int, SparseRows]  # The sparse ones that stay so.
+    sparse: SparseStep | None  # It has those that stay sparse.
+    only: Sequence[bool] | None
     present: list[bool]
     stepped: Sequence[bool]  # Some rules also step a leaf without a gradient.
     complete: bool  # Whether every trained leaf has a dense gradient.
@@ -41,11 +43,13 @@ def load_gradients(
     if only is not None:
         grads = [grad if own else None for grad, own in zip(grads, only, strict=True)]
     grads = list(map(as_pairs, grads)) if plan.complex_leaves else list(grads)
-    if has_sparse(grads):
+    # One loop serves the usual step, in which all gradients are there and dense.
+    present = [grad is not None and not grad.is_sparse for grad in grads]
+    if present != storage.trainable and has_sparse(grads):
         grads, rows = split_sparse(plan, stages, grads)  # type: ignore[assignment]
+        present = [grad is not None for grad in grads]
     if storage.has_dtensors:
         grads = [g if g is None else local(g, params[i]) for i, g in enumerate(grads)]
-    present = [grad is not None for grad in grads]
     complete, taken = present == storage.trainable, storage.trainable if only is None else only
     for i in layout.singles:
         if (grad := grads[i]) is not None:
@@ -69,8 +73,9 @@ def load_gradients(
             if grad is not None:
                 check_tensor(name, grad, "grads")
         raise
+    sparse = SparseStep(layout, storage.shards, rows) if rows else None
     stepped = taken if plan.runs_without_grads else present
-    return Loaded(grads, rows, present, stepped, complete, packs, one_graph)
+    return Loaded(grads, sparse, only, present, stepped, complete, packs, one_graph)
 
 
 def _readable(grad: Tensor, name: str, param: Tensor, storage: Storage) -> Tensor:

@@ -24,7 +24,7 @@ class Mode(NamedTuple):
 
     perturbs: bool  # True for SAM's first pass, which ends at the ascent and keeps no state.
     from_saved: bool  # True if large leaves still hold SAM's offset, which the last pass undoes.
-    torch_fused: frozenset[Bundle]  # Those whose hyperparameters suit torch's kernel.
+    torch_fused: tuple[Bundle, ...]  # Those whose hyperparameters suit torch's kernel.
 
 
 @dataclasses.dataclass(eq=False)

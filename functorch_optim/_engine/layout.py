@@ -57,6 +57,7 @@ class Layout(NamedTuple):
     packs: list[Pack]
     singles: list[int]  # The leaves that are in no pack.
     torch_fused: dict[Bundle, TorchFused]  # Where torch has a fused kernel for the last stages.
+    fused_counts: dict[str, Tensor]  # Those kernels read each leaf's new count here, as a float32.
     shardings: list[Sharding | None]
     # By the position of a stage with sums for each leaf, and by sharding: what `leaf_sums` needs.
     by_leaf: dict[tuple[int, Sharding | None], list[Tensor]]
@@ -79,7 +80,7 @@ def make_layout(
     by_signature = _by_signature(plan, formulas)
     total = sum(shards[i].numel() for leaves in by_signature.values() for i in leaves)
     on_gpu = min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
-    bundles, torch_fused = [], {}
+    bundles, torch_fused, counts = [], {}, dict[str, Tensor]()
     for signature, leaves in by_signature.items():
         fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
         size = _batch_size(signature, compiled, fused) if signature.on_cpu else on_gpu
@@ -91,7 +92,7 @@ def make_layout(
             # torch's kernels go through the memory of all their operands in one order.
             in_one_order = bundle.slicing or all(shards[i].is_contiguous() for i in bundle.leaves)
             if fused is not None and in_one_order and bundle.is_plain and not bundle.packed:
-                torch_fused[bundle] = TorchFused(plan, fused, bundle)
+                torch_fused[bundle] = TorchFused(plan, fused, bundle, counts)
     rank = {leaf: place for place, leaf in enumerate(plan.leaves.pure_order())}
     bundles.sort(key=lambda bundle: (bundle.packed, rank[bundle.leaves[0]]))
     bundles_at: dict[int, list[Bundle]] = {stage.position: [] for stage in plan.stages}
@@ -117,6 +118,7 @@ def make_layout(
         [block for block in blocks if isinstance(block, Pack)],
         [leaf for bundle in bundles if not bundle.packed for leaf in bundle.leaves],
         torch_fused,
+        counts,
         shardings,
         by_leaf,
         any(signature.in_order for signature in by_signature),

@@ -4,6 +4,7 @@ The scalar work goes into one FX graph. Whatever a pass finds is a further input
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,12 +13,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from .._compat.torch_private import outside_transforms
 from .._plan.stage import Stage
 from .._plan.table import Values
+from .._rule.fields import is_number
 from .._rule.formula import Formula, Way
 from .._rule.graph_analysis import why_not_elementwise
 from .._rule.random_bits import RANDOM_KEY
-from .._rule.tracing import Tracer, descendants, in_isolation
+from .._rule.tracing import Tracer, aten, descendants, in_isolation
 from .._step.program import Inputs, Outcome, StageInputs, run
 from .bundles import Bundle
 from .hypers import HyperVector
@@ -79,6 +82,21 @@ class Pass(NamedTuple):
     answer: Mapping[Any, Node] | None
 
 
+def _with_a_tensor(operator: Any, x: Any, number: Any, **options: Any) -> Any:
+    """torch would make a tensor of the Python number at each call, which triples its cost."""
+    if not (isinstance(x, Tensor) and x.dtype == torch.float64 and is_number(number)):
+        return NotImplemented
+    with outside_transforms():
+        constant = torch.tensor(number, dtype=x.dtype, device="cpu")
+    return operator(x, constant, **options)
+
+
+_WITHOUT_NUMBERS = {
+    operator: functools.partial(_with_a_tensor, operator)
+    for operator in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+} | {aten.rsub.Scalar: functools.partial(_with_a_tensor, aten.rsub.Tensor)}
+
+
 class _Unforeseeable(BaseException):
     """Ends a recording at a pass of whose answer nothing is known."""
 
@@ -103,7 +121,7 @@ class Recording:
     ) -> None:
         """`answers` are those of the first passes, if the step has made some already."""
         self._layout, self._formulas, self._mode, self._answers = layout, formulas, mode, answers
-        self.tracer, self.passes = Tracer(), list[Pass]()
+        self.tracer, self.passes = Tracer({} if layout.compiled else _WITHOUT_NUMBERS), list[Pass]()
         self.report: Any = None  # With nodes for tensors, if the recording reaches the end.
         self._applied: dict[int, StageInputs] = {}  # By position.
         self._done: dict[Bundle, set[int]] = {bundle: set() for bundle in layout.bundles}
@@ -145,7 +163,8 @@ class Recording:
         scalars, opened, rates = run(plan, stages, inputs, self, rate_metrics)
         self._catch_up_rows()
         bundles, writes = (layout.perturbed(), SCRATCH) if perturbs else (layout.bundles, STATE)
-        self._pass(Worker.finish, self._jobs_for(bundles, NOTHING, PARAM | writes), vector)
+        counts = {key: scalars[key] for key in layout.fused_counts if self._mode.torch_fused}
+        self._pass(Worker.finish, self._jobs_for(bundles, NOTHING, PARAM | writes), vector, counts)
         if perturbs:
             return Report(Outcome({}, opened, {}), vector, {})
         upcoming = {} if rate_metrics else hypers.upcoming({**given.scalars, **scalars})

@@ -11,8 +11,9 @@ from .._plan.plan import Plan
 from .._step.objective import Grads
 from .backup import Backup
 from .engine import Engine, for_lasting_tensors
-from .executor import SamPhase
+from .executor import WITHOUT_SAM, SamPhase
 from .recording import Report
+from .storage import Pinned
 from .worker import PlainInputs
 
 
@@ -40,7 +41,7 @@ class Perturbation:
         self.plan, self.engine, self._inputs = engine.plan, engine, inputs
         self._backup = Backup(engine.storage.saved_weights)
         # While the weights are moved, this keeps their memory alive, which the model might drop.
-        self._memory: Any = None
+        self._memory: Pinned | None = None
         self._phase: SamPhase | None = None  # That of the step, once the first pass is complete.
         self.can_fold = False
 
@@ -49,7 +50,7 @@ class Perturbation:
 
     def move(self, grads: Grads, due: Tensor | None) -> Sequence[Tensor]:
         engine, layout = self.engine, self.engine.layout
-        self._memory = engine.storage.pinned()
+        self._memory = Pinned(engine.storage)
         engine.keep_for_replays(grads)
         report, _ = engine.step(grads, self._inputs, SamPhase(True, self._backup))
         torch.clear_autocast_cache()  # It holds casts of the old weights.
@@ -81,7 +82,7 @@ class Perturbation:
 
     def step(self, grads: Grads, inputs: PlainInputs) -> tuple[Report, Mapping[str, Any]]:
         """`Engine.step`, with what the first pass has found."""
-        result = self.engine.step(grads, inputs, self._phase)
+        result = self.engine.step(grads, inputs, self._phase or WITHOUT_SAM)
         self._memory = self._phase = None
         return result
 

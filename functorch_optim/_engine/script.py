@@ -9,15 +9,16 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
-from torch.fx.node import map_aggregate
 
 from .._rule.tracing import ancestors, as_function, nodes_in, subgraph
+from .._step.program import Outcome
 from .backends.lowering import with_torch_functions
 from .backends.sections import Path
 from .compiler import Compiled
 from .kernel import piece_of
+from .layout import Layout
 from .recording import Answer, Recording, Report
-from .worker import Worker
+from .worker import Pieces, Worker
 
 COMPILED_FROM = 5  # Fewer scalar operations than this cost less than a call of compiled code.
 _compiled: dict[str, Compiled] = {}  # By the graph's text, which models of one form share.
@@ -69,9 +70,11 @@ class Script:
 
     def __init__(self, recording: Recording, start: int, has_grad: bool) -> None:
         self._inputs, self._constants = recording.inputs, recording.tracer.constants
-        self._passes, self._report = recording.passes, recording.report
+        self._passes, report = recording.passes, recording.report
+        self._report_keys = [] if report is None else [*report.outcome, report.upcoming]
+        self._reported = [] if report is None else [report.hypers, *nodes_in(self._report_keys)]
         wanted = [nodes_in(each.arguments) for each in self._passes[start:]]
-        wanted[-1] += nodes_in(self._report)
+        wanted[-1] += self._reported
         operations, known = list[list[Node]](), set[Node]()
         for nodes in wanted:
             operations.append(ancestors(nodes, known))
@@ -82,7 +85,7 @@ class Script:
             later.update(nodes)
             self._work.insert(0, _ScalarWork(own, later, fixed))
             later.update(self._work[0].inputs)
-        self.is_whole_step = start == 0 and self._report is not None
+        self.is_whole_step = start == 0 and report is not None
         self._one_graph: Compiled | None = None
 
     def run(
@@ -109,31 +112,32 @@ class Script:
             if expected is None or expected.keys() != answer.keys():
                 return None
             values.update(zip(expected.values(), answer.values(), strict=True))
-        report: Report = map_arg(self._report, values.__getitem__)
-        return report
+        return self._report_of([values[node] for node in self._reported])
 
-    def run_as_one_graph(self, inputs: Sequence[Tensor], worker: Worker) -> Report:
+    def run_as_one_graph(self, layout: Layout, inputs: Sequence[Tensor], pieces: Pieces) -> Report:
         """All passes with their scalar work, as one compiled call. No piece may be missing."""
         operands, signature = [*inputs, *self._constants.values()], list[Any]()
-        for bundle, pieces in worker.pieces.items():
-            for piece in filter(None, pieces):
-                own = piece.grad, piece.param, *piece.state.values()
-                operands += own
+        for bundle, present in pieces.items():
+            for grad, param, state, _, _ in filter(None, present):
+                operands += (own := (grad, param, *state.values()))
                 signature += () if bundle.packed else [(x.dtype, x.stride()) for x in own]
-        self._one_graph = self._one_graph or Compiled(self._whole_step(worker))
-        results = iter(self._one_graph.call(tuple(signature), operands)())
-        report: Report = map_arg(self._report, lambda _: next(results))
-        return report
+        if self._one_graph is None:
+            # Otherwise Inductor's Python would make a view for each column of each table.
+            self._one_graph = Compiled(self._whole_step(layout, pieces), force_pointwise_cat=True)
+        return self._report_of(self._one_graph.call(tuple(signature), operands)())
 
-    def _whole_step(self, like: Worker) -> Callable[..., list[Tensor]]:
+    def _report_of(self, results: Sequence[Tensor]) -> Report:
+        """The report from the values of `_reported`."""
+        rest = iter(results[1:])
+        *outcome, upcoming = [dict(zip(keys, rest, strict=False)) for keys in self._report_keys]
+        return Report(Outcome(*outcome), results[0], upcoming)
+
+    def _whole_step(self, layout: Layout, like: Pieces) -> Callable[..., list[Tensor]]:
         """The function that `run_as_one_graph` compiles. It keeps no tensor of this step."""
-        layout, forms = (
-            like.layout,
-            {
-                bundle: [(tuple(p.state), p.row, p.packed) for p in filter(None, pieces)]
-                for bundle, pieces in like.pieces.items()
-            },
-        )
+        forms = {
+            bundle: [(tuple(p.state), p.row, p.packed) for p in filter(None, pieces)]
+            for bundle, pieces in like.items()
+        }
 
         def whole_step(*operands: Tensor) -> list[Tensor]:
             rest = iter(operands)
@@ -150,9 +154,8 @@ class Script:
                 ]
                 for bundle, own in forms.items()
             }
-            report: Any = self.run(inputs, Worker(layout, Path.ONE_GRAPH, pieces), [], constants)
-            results: list[Any] = []
-            map_aggregate(report, lambda tensor: results.append(tensor))
-            return [result.clone() for result in results]  # Some are operands.
+            worker = Worker(layout, Path.ONE_GRAPH, pieces)
+            self.run(inputs, worker, [], constants)
+            return [worker.values[0][node].clone() for node in self._reported]  # Some are operands.
 
         return whole_step

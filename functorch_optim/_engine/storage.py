@@ -5,7 +5,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -81,17 +81,6 @@ def shards_of(plan: Plan, params: Sequence[Tensor]) -> list[Tensor]:
     return shards
 
 
-class Pinned(NamedTuple):
-    """Keeps storages alive while it is held, or until the end of a `with` block."""
-
-    storages: list[Any]
-
-    def __enter__(self) -> None: ...
-
-    def __exit__(self, *error: object) -> None:
-        self.storages.clear()
-
-
 class Storage:
     """The tensors that the engine steps: the caller's parameters, and the buffers of the state.
 
@@ -121,8 +110,8 @@ class Storage:
         self.shards: list[Tensor] = []
         self.saved_weights: dict[Tensor, Tensor] = {}  # SAM's copy of each piece.
         self.written = Extents([])  # All that a kernel may write to.
-        self._scratch: list[Tensor] = []
-        self._memory: list[weakref.ref[Any]] = []  # The caller's storages, the parameters' first.
+        self.scratch: list[Tensor] = []
+        self.memory: list[weakref.ref[Any]] = []  # The caller's storages, the parameters' first.
 
     def trained(self, by_leaf: Sequence[Item]) -> list[Item]:
         return list(itertools.compress(by_leaf, self.trainable))
@@ -130,14 +119,11 @@ class Storage:
     def watch(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         """End a `bind`, with those of the buffers that `holds` will be given."""
         self._watch = Watch(
-            self.trained(params), state, self._memory, self.has_dtensors, self.release
+            self.trained(params), state, self.memory, self.has_dtensors, self.release
         )
 
     def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
         return self._watch is not None and self._watch.unchanged(self.trained(params), state)
-
-    def pinned(self) -> Pinned:
-        return Pinned(list(map(operator.call, self._memory)))
 
     def moved(self, params: Sequence[Tensor]) -> list[int]:
         """The places among the trained parameters of those that now lie in other memory."""
@@ -152,10 +138,6 @@ class Storage:
                     storages[i], old.storage_offset(), old.shape, old.stride()
                 )
                 local(param).data = torch.view_as_complex(data) if param.is_complex() else data
-
-    def clear_scratch(self) -> None:
-        for buffer in self._scratch:
-            buffer.zero_()
 
     def apart(self, grad: Tensor | None) -> Tensor | None:
         """The gradient, or a copy if it lies in the weights, as that of `|w|^2 / 2` may."""
@@ -199,10 +181,10 @@ class Storage:
                         buffer, params[i], held.get((i, key), params[i]).shape
                     )
             for key, buffer in block.state.items():
-                (self._scratch if key.startswith(SCRATCH_PREFIX) else owners).append(buffer)
+                (self.scratch if key.startswith(SCRATCH_PREFIX) else owners).append(buffer)
             block.disown_state()
-        self._memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
-        self.written = Extents(owners + self._scratch)
+        self.memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
+        self.written = Extents(owners + self.scratch)
         self._bind_scalars(held)
         held |= {address: torch.view_as_complex(held[address]).detach() for address in in_pairs}
         return [held[address] for address in self.addresses]
@@ -226,3 +208,15 @@ class Storage:
                 buffer = initial_scalar(firsts.get(key, 0.0), plan.device).copy_(held[None, key])
                 scalars[key] = held[None, key] = buffer
         self.scalars = scalars
+
+
+class Pinned:
+    """Keeps the caller's memory alive for as long as this lives, or for a `with` block."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storages = list(map(operator.call, storage.memory))
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None:
+        self.storages.clear()

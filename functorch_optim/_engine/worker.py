@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._compat.inductor import computed_once
 from .._plan.plain_formats import call_compressed
 from .._plan.table import Values
 from .._rule.rule import call_scalar_hook
@@ -25,6 +26,8 @@ from .kernel import Buffers, Piece, Result
 from .layout import Layout
 from .sparse_step import SparseStep
 
+Pieces: TypeAlias = dict[Bundle, list[Piece | None]]
+
 
 class PlainInputs(NamedTuple):
     """What only plain functions need at a step."""
@@ -40,9 +43,7 @@ class StepContext(NamedTuple):
     grads: Grads
     plain: PlainInputs
     hypers: HyperVector
-    scalars: Mapping[str, Tensor]
-    perturbs: bool
-    backup: Backup | None  # Where SAM's first pass saves the weights.
+    backup: Backup | None  # Only SAM's first pass has one. It saves the weights there.
     sparse: SparseStep | None
 
 
@@ -57,7 +58,7 @@ class Worker:
         self,
         layout: Layout,
         fastest: Path,
-        pieces: dict[Bundle, list[Piece | None]],
+        pieces: Pieces,
         context: Any = None,
     ) -> None:
         self.layout, self.fastest, self.pieces = layout, fastest, pieces
@@ -66,11 +67,14 @@ class Worker:
         self._buffers: Buffers = {}
         self._state_writes: list[Callable[[], object]] = []  # Of the stages that have run already.
         self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
-        self.values: list[object] = []  # All scalars of the step, which a CUDA graph would read.
+        self.values: list[
+            Mapping[Any, Tensor]
+        ] = []  # All scalars of the step, which a CUDA graph would read.
 
     def _calls(self, job: Job, table: Tensor, buffers: Buffers | None) -> tuple[Any, list[Any]]:
         """The batches of the pieces that are present, and the call for each."""
         kernel = job.kernel(self.fastest)
+        table = computed_once(table) if self.fastest is Path.ONE_GRAPH else table
         batches = kernel.batches([piece for piece in self.pieces[job.bundle] if piece is not None])
         return batches, kernel.calls(table, batches, buffers)
 
@@ -125,17 +129,17 @@ class Worker:
         for job, table in jobs:
             self._state_writes += self._calls(job, table, self._buffers)[1]
 
-    def finish(self, jobs: Jobs, hypers: Tensor) -> None:
-        """Write the state and the weights."""
+    def finish(self, jobs: Jobs, hypers: Tensor, counts: Mapping[str, Tensor]) -> None:
+        """Write the state and the weights. `counts` are the new ones, for torch's fused kernels."""
         calls, context = self._state_writes, self._context
-        if context and context.sparse is not None and not context.perturbs:
+        if context and context.sparse is not None and context.backup is None:
             context.sparse.catch_up()  # If a rule raises, nothing has been written yet.
+        for key, new in counts.items():
+            self.layout.fused_counts[key].copy_(new)
         for job, table in jobs:
             batches, own = self._calls(job, table, self._buffers)
             if job.ends_fused:
-                step = self.layout.torch_fused[job.bundle].begin(
-                    context.hypers, hypers, context.scalars
-                )
+                step = self.layout.torch_fused[job.bundle].begin(context.hypers, hypers)
                 own = [functools.partial(step, *each) for each in zip(batches, own, strict=True)]
             backup = None if job.bundle.packed or not context else context.backup
             for batch, call in zip(batches, own, strict=True):
@@ -168,7 +172,7 @@ class Worker:
             stage, plan.leaves, given, old_state, params, extras, tree_on, keys
         )
         # These are copies, because the functions may have returned weights, which are to change.
-        if not context.perturbs and stage.plain_key in self.plain_states:
+        if context.backup is None and stage.plain_key in self.plain_states:
             self.plain_states[stage.plain_key] = map_tensors(torch.clone, state)
         for i, new in returned.items():
             returned[i] = None if new is None else local(new, params[i]).clone()

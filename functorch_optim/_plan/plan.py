@@ -66,6 +66,7 @@ class Plan:
             check_whole_tree(stage, self.leaves, trainable)
         self.runs_without_grads = any(not stage.rule.needs_grad for stage in self.stages)
         ascents = [stage for stage in self.stages if has_role(stage.rule, Ascent)]
+        self.roundings = {stage.position for stage in self.stages if has_role(stage.rule, Rounding)}
         self.ascent = ascents[0] if ascents else None
         # SAM's first pass ends at the ascent. The step itself is all the rest.
         self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()

@@ -25,7 +25,8 @@ class Scalars:
             return self._get(name)
         if name + ".0" not in self._values:
             raise AttributeError(f"No scalar {name!r}. This hook has: {', '.join(self._values)}.")
-        return tuple([self._get(key) for key in self._values if key.startswith(name + ".")])
+        prefix = name + "."
+        return tuple([self._get(key) for key in self._values if key.startswith(prefix)])
 
     def _get(self, name: str) -> Any:
         return self._values[name]
@@ -45,7 +46,8 @@ class Copies(Scalars):
     """Hands out a copy of each value, so that a hook's `count += 1` changes no state."""
 
     def _get(self, name: str) -> Any:
-        return self._values[name].clone()
+        copy = vars(self)[name] = self._values[name].clone()
+        return copy
 
 
 class Unavailable:

@@ -16,7 +16,7 @@ from .._plan.stage import COUNT, Stage
 from .._plan.table import Values
 from .._rule.numerics import scalar_dtype
 from .._rule.random_bits import RANDOM_KEY, step_keys
-from .._rule.roles import Ascent, Gate, Rounding, has_role
+from .._rule.roles import Ascent, Gate, has_role
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars
 
@@ -88,7 +88,7 @@ def run(
             continue
 
         values.update(_first_values(stage, inputs, flow.has_grad, dtype, plan.device))
-        if has_role(rule, Ascent) and inputs.due is not None:
+        if stage is plan.ascent and inputs.due is not None:
             on = _and(on, inputs.due)
         passes = on
         if not rule.needs_grad and flow.has_grad is not None:
@@ -116,7 +116,7 @@ def run(
             passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
             outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
         visit = StageInputs(stage, values, on, passes)
-        (roundings.append if has_role(rule, Rounding) else executor.apply)(visit)
+        (roundings.append if stage.position in plan.roundings else executor.apply)(visit)
 
         _note_scalars(visit, computed, scalars, tree_on, outcome)
         for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
@@ -167,7 +167,7 @@ def _first_values(
         values[name] = inputs.scalars[stage.tree_key(name)].to(dtype)
     if has_role(rule, Ascent):
         values[COUNT] = inputs.scalars[stage.clock].to(dtype)
-    if has_role(rule, Gate):
+    if stage.opens is not None:
         was_open = inputs.was_open.get(stage.position)
         values["was_open"] = (_true(device) if was_open is None else was_open).to(dtype)
     if not rule.needs_grad:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import share_memory
+from .._compat.torch_private import shares_memory
 from .._plan.plain_formats import call_compressed
 from .._plan.plan import Plan
 from .._plan.stage import Stage
@@ -14,7 +14,6 @@ from .._plan.table import Values
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
 from .._rule.random_bits import RANDOM_KEY, positions_in
-from .._rule.roles import Rounding, has_role
 from .._rule.rule import INCOMING, LeafState, advance_leaf, call_scalar_hook
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State
@@ -55,52 +54,34 @@ class _ByLeaf:
             self.passes = (
                 None if visit.passes is None else _entries(visit.passes.expand(count), self.stage)
             )
-        self._cast: dict[tuple[str, torch.dtype, torch.device], Any] = {}
-        # If no scalar differs between leaves, they share one view for each dtype and device.
-        alike = not (torch.compiler.is_compiling() or any(x.ndim for x in self.values.values()))
-        self._views: dict[tuple[Any, ...], Scalars] | None = {} if alike else None
+        self._views: dict[tuple[torch.dtype, torch.device], _LeafScalars] = {}
 
     def view(self, leaf: int, like: Tensor) -> Scalars:
-        if self._views is None:
-            return _LeafScalars(self, leaf, like)
-        key = like.dtype, like.device
-        if key not in self._views:
-            self._views[key] = _SharedScalars(self.values, like)
-        return self._views[key]
-
-    def scalar(self, name: str, leaf: int, dtype: torch.dtype, device: torch.device) -> Any:
-        key = name, dtype, device
-        found = self._cast.get(key)
-        if found is None:
-            value = self.values[name].to(device, dtype)
-            found = self._cast[key] = (
-                (_entries(value, self.stage) if value.ndim else value),
-                value.ndim,
-            )
-        return found[0][leaf] if found[1] else found[0]
+        form = like.dtype, like.device
+        if form not in self._views:
+            self._views[form] = _LeafScalars(self, form)
+        view = self._views[form]
+        view._leaf = leaf
+        return view
 
 
 class _LeafScalars(Scalars):
-    """One leaf's view of a visit's scalars."""
+    """The scalars of the leaves of one dtype and device, as the leaf `_leaf` sees them."""
 
-    def __init__(self, visit: _ByLeaf, leaf: int, like: Tensor) -> None:
-        self._values, self._visit = visit.values, visit
-        self._place = leaf, like.dtype, like.device
+    _leaf = 0
 
-    def _get(self, name: str) -> Any:
-        return self._visit.scalar(name, *self._place)
-
-
-class _SharedScalars(Scalars):
-    """Each scalar becomes a plain attribute when it is first read, which is much faster."""
-
-    def __init__(self, values: Values, like: Tensor) -> None:
-        self._values, self._place = values, (like.device, like.dtype)
+    def __init__(self, inputs: _ByLeaf, form: tuple[torch.dtype, torch.device]) -> None:
+        self._values, self._stage, self._form = inputs.values, inputs.stage, form
+        self._by_leaf: dict[str, Any] = {}
 
     def _get(self, name: str) -> Any:
-        value = self._values[name].to(*self._place)
-        setattr(self, name, value)
-        return value
+        if name not in self._by_leaf:
+            value = self._values[name].to(self._form[1], self._form[0])
+            if not value.ndim:  # A plain attribute is much faster to read.
+                setattr(self, name, value)
+                return value
+            self._by_leaf[name] = _entries(value, self._stage)
+        return self._by_leaf[name][self._leaf]
 
 
 class PureExecutor:
@@ -127,6 +108,7 @@ class PureExecutor:
         pairs = zip(grads, plan.leaves.tensors, strict=True)
         self.updates = [None if g is None else in_working_dtype(g, w) for g, w in pairs]
         self._params: Sequence[Any] = plan.leaves.tensors
+        self._copies_all = torch.compiler.is_compiling()  # Then `update` copies all of the state.
         self._waiting: list[_ByLeaf] = []
         self._remembered: dict[tuple[str, int], Tensor] = {}
         # A leaf without a gradient is simply left out, unless some rule has to see it.
@@ -221,7 +203,7 @@ class PureExecutor:
             update, changed = advance_leaf(rule, *arguments, on)
         if changed:
             self._write_leaf(stage, leaf, changed)
-        if has_role(rule, Rounding):
+        if stage.position in plan.roundings:
             name, dtype = plan.leaves.names[leaf], self._params[leaf].dtype
             anchors = {key: self.state[key][name] for key in plan.anchor_keys(stage, leaf, dtype)}
             for key, moved in moved_along(anchors, grad, update, on).items():
@@ -230,18 +212,10 @@ class PureExecutor:
 
     def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
         leaves = self._plan.leaves
-        # Under torch.compile, `update` copies all of the state.
-        grad, param, compiling = (
-            self._grads[leaf],
-            leaves.tensors[leaf],
-            torch.compiler.is_compiling(),
-        )
-        for key, kept in changed.items():
-            # State that lies in the caller's own tensor would change when that is overwritten.
-            if not compiling and (
-                share_memory(kept, param) or (grad is not None and share_memory(kept, grad))
-            ):
-                kept = kept.clone()
+        # State that lies in the caller's own tensor would change when that is overwritten.
+        callers = () if self._copies_all else (self._grads[leaf], leaves.tensors[leaf])
+        for key, new in changed.items():
+            kept = new.clone() if shares_memory(new, callers) else new
             if key in stage.rule.scratch_keys:
                 self._scratch[key, leaf] = kept
             else:

@@ -84,9 +84,11 @@ def test_inductor_compiles_for_symbolic_sizes_and_says_which_it_serves(from_the_
     same([*function(9000, 9000, target, target * 2), target[0]], list(torch.tensor([27e3, 3])))
 
 
-def test_share_memory_sees_through_views_and_transforms():
+def test_shares_memory_sees_through_views_and_transforms():
     def shares(x):
-        return torch.tensor([private.share_memory(y, x) for y in (x.detach(), x[:1], x + 0)])
+        return torch.tensor(
+            [private.shares_memory(y, [None, x]) for y in (x.detach(), x[:1], x + 0)]
+        )
 
     assert shares(torch.ones(2)).tolist() == [True, True, False]
     assert torch.func.vmap(shares)(torch.ones(1, 2)).tolist() == [[True, True, False]]

@@ -50,14 +50,11 @@ def _lowered(
     device: torch.device,
     shared: tuple[bool, ...],
 ) -> _Lowered:
-    graph, columns, operands, constants, squared = kernel_graph(
-        spec, dtypes, device, len(shared), _DECOMPOSITIONS
-    )
-    output = graph.output_node()
-    sums: Any = output.args[0].sums  # type: ignore[union-attr]
-    for root in {root for root, is_squared in zip(sums, squared, strict=True) if is_squared}:
+    traced = kernel_graph(spec, dtypes, device, len(shared), _DECOMPOSITIONS)
+    graph, columns, operands, constants, squared = traced
+    for root in set(traced.sums) if all(squared) else ():
         widens = is_cast(root) and root.args[0] in operands[:1] and dtypes[0].itemsize < 4
-        if widens and len(root.users) == 1 and all(squared):  # A norm casts by itself.
+        if widens and len(root.users) == 1:  # A norm casts by itself.
             root.replace_all_uses_with(root.args[0])
             graph.erase_node(root)
     own = [column for column, is_shared in zip(columns, shared, strict=True) if not is_shared]

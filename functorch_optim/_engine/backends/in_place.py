@@ -31,16 +31,14 @@ _NORM_ROW = 1024
 class _Lowered(NamedTuple):
     """A kernel's graph in place.
 
-    The function takes the columns, the operands, the constants, the columns once more as Python
-    numbers, and memory for each temporary. The last two may be `None`.
+    The function takes the columns, the columns once more as Python numbers, the operands, the
+    constants, and memory for each temporary. The numbers and the memory may be `None`.
     """
 
     function: Callable[..., Result]
     constants: list[Tensor]
     temporaries: list[torch.dtype]
-    squared: list[bool]
     reads_scalars: bool
-    dtype: torch.dtype  # That of the sums.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,30 +49,30 @@ def _lowered(
     graph, reads_scalars = traced.graph, any(column.users for column in traced.columns)
     serials = itertools.count()
 
-    def new_input() -> Node:
-        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+    def new_input(before: Node) -> Node:
+        with graph.inserting_before(before):
             node = graph.placeholder(f"y{next(serials)}")
         node.meta["val"] = None
         return node
 
-    numbers = {column: new_input() for column in traced.columns}
+    numbers = {column: new_input(traced.operands[0]) for column in traced.columns}
     if not spec.packed:
         _use_numbers(traced, numbers)
     into, temporaries = destinations(graph, lambda node, _: node.target in WITH_OUT), []
     for node in [node for node in graph.nodes if node.target in WITH_OUT and is_leaf(node)]:
         if node not in into:
-            into[node] = new_input()
+            into[node] = new_input(graph.output_node())
             temporaries.append(node.meta["val"].dtype)
         node.kwargs = {**node.kwargs, "out": into[node]}
+    totals: list[Any] = []
+    for terms, squared in () if spec.packed else zip(traced.sums, traced.squared, strict=True):
+        with graph.inserting_before(graph.output_node()):
+            total = graph.call_function(_total, (terms, squared, working_dtype(dtypes[1])))
+        totals.append(total)
+    if totals:
+        graph.output_node().args = (Result(sums=totals),)  # type: ignore[assignment]
     function = as_function(with_torch_functions(graph))
-    return _Lowered(
-        function,
-        traced.constants,
-        temporaries,
-        traced.squared,
-        reads_scalars,
-        working_dtype(dtypes[1]),
-    )
+    return _Lowered(function, traced.constants, temporaries, reads_scalars)
 
 
 def _use_numbers(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
@@ -121,36 +119,48 @@ class InPlaceKernel(Kernel):
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         """Packs, whose scalars differ from row to row."""
         function, constants, temporaries, *_ = self._lowered_for(batch[0], table)
-        rest = *constants, *[None] * (table.shape[-1] + len(temporaries))
+        numbers, rest = [None] * table.shape[-1], [*constants, *[None] * len(temporaries)]
 
         def composed(columns: Sequence[Tensor], piece: Piece) -> Result:
-            return function(*columns, *piece.operands(self.spec.keys), *rest)
+            return function(*columns, *numbers, *piece.operands(self.spec.keys), *rest)
 
         return [run_kernel(self.spec, table, piece, composed) for piece in batch]
 
     def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
         if self.spec.packed or not batches:
             return super().calls(table, batches, buffers)
-        lowered, keys = self._lowered_for(batches[0][0], table), self.spec.keys
-        on = self.spec.stages[-1].on if "sums" in self.spec.returns else None
-        unread: Any = [None] * table.shape[-1]
+        lowered, spec = self._lowered_for(batches[0][0], table), self.spec
+        on = spec.stages[-1].on if "sums" in spec.returns else None
         rows = table.tolist() if lowered.reads_scalars or on is not None else None
-        known: dict[tuple[float, ...], Sequence[Tensor]] = {}
+        known: dict[tuple[float, ...], Callable[..., Result]] = {}
 
-        def arguments(piece: Piece, memory: Sequence[Tensor | None]) -> list[Any]:
-            columns = numbers = unread
-            if rows is not None:  # Most pieces have the same scalars.
-                numbers = tuple(rows if table.ndim == 1 else rows[piece.row])
-                if numbers not in known:
-                    known[numbers] = (table if table.ndim == 1 else table[piece.row]).unbind()
-                columns = known[numbers]
-            is_on = on is None or numbers[on] > 0
-            return [is_on, *columns, *piece.operands(keys), *lowered.constants, *numbers, *memory]
+        def function_for(row: int | None) -> Callable[..., Result]:
+            """The lowered function with one row's scalars. Most pieces have the same ones."""
+            if rows is None:
+                return functools.partial(lowered.function, *[None] * 2 * table.shape[-1])
+            numbers = tuple(rows if row is None else rows[row])
+            if on is not None and not numbers[on] > 0:
+                return lambda *_: Result(sums=[table.new_zeros(())] * spec.sum_count)
+            if numbers not in known:
+                columns = (table if row is None else table[row]).unbind()
+                known[numbers] = functools.partial(lowered.function, *columns, *numbers)
+            return known[numbers]
 
-        memories = self._temporaries(lowered, batches, buffers)
+        common = function_for(None) if rows is None or table.ndim == 1 else None
         return [
-            functools.partial(_run_all, lowered, list(map(arguments, batch, memory)))
-            for batch, memory in zip(batches, memories, strict=True)
+            functools.partial(
+                _call_all,
+                [
+                    (
+                        common or function_for(piece.row),
+                        [*piece.operands(spec.keys), *lowered.constants, *own],
+                    )
+                    for piece, own in zip(batch, memory, strict=True)
+                ],
+            )
+            for batch, memory in zip(
+                batches, self._temporaries(lowered, batches, buffers), strict=True
+            )
         ]
 
     def _temporaries(
@@ -178,25 +188,15 @@ class InPlaceKernel(Kernel):
         return list(map(of, batches))
 
 
-def _run_all(lowered: _Lowered, pieces: list[list[Any]]) -> list[Result]:
-    results = []
-    for is_on, *arguments in pieces:
-        result = lowered.function(*arguments)
-        if result.sums:
-            sums = [
-                _total(*own, lowered.dtype)
-                for own in zip(result.sums, lowered.squared, strict=True)
-            ]
-            result = Result(sums=sums if is_on else list(map(torch.zeros_like, sums)))
-        results.append(result)
-    return results
+def _call_all(calls: list[tuple[Callable[..., Result], list[Any]]]) -> list[Result]:
+    return [function(*arguments) for function, arguments in calls]
 
 
 def _total(terms: Tensor, squared: bool, dtype: torch.dtype) -> Tensor:
     """The sum of the terms, or of their squares without a temporary."""
     if not squared:
         return terms.sum().to(dtype)
-    size, flat = terms.numel(), terms if terms.ndim == 1 else terms.reshape(-1)
+    size, flat = terms.numel(), terms.ravel()
     if size > _SUMMED_AT_ONCE:
         if size % _NORM_ROW:
             return (flat * flat).sum()

@@ -34,6 +34,7 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     aten.cat.default: torch.cat,
     aten.pow.Tensor_Tensor: torch.pow,
     aten.rsub.Scalar: torch.rsub,
+    aten.rsub.Tensor: torch.rsub,
     aten.select.int: torch.select,
     aten.stack.default: torch.stack,
     aten.sum.dim_IntList: torch.sum,
@@ -72,6 +73,11 @@ class KernelGraph(NamedTuple):
     operands: list[Node]
     constants: list[Tensor]
     squared: list[bool]  # For each sum, whether the graph returns the roots of its terms.
+
+    @property
+    def sums(self) -> Sequence[Node]:
+        result: Any = self.graph.output_node().args[0]
+        return list(result.sums)
 
 
 def kernel_graph(

@@ -30,6 +30,8 @@ class Path(enum.Enum):
     STACKED = "its Python, on stacks of leaves"
     PYTHON = "its Python"
 
+    __hash__ = object.__hash__  # That of `Enum` is written in Python, and would show in a step.
+
 
 def path_of(formula: LeafFormula | None, bundle: Bundle, fastest: Path) -> Path:
     """The path of a stage, or of a kernel without stages, in a step that would like `fastest`."""

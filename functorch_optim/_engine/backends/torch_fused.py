@@ -122,7 +122,10 @@ def fused_stages(
 class TorchFused:
     """A kernel of torch's, bound to a bundle whose leaves have equal hyperparameters."""
 
-    def __init__(self, plan: Plan, stages: FusedStages, bundle: Bundle) -> None:
+    def __init__(
+        self, plan: Plan, stages: FusedStages, bundle: Bundle, counts: dict[str, Tensor]
+    ) -> None:
+        """`counts` becomes `Layout.fused_counts`."""
         optimizer, negate, direction, decay, rate, decoupled = stages
         self.positions = {own.position for own in (negate, direction, decay, rate) if own}
         leaves, signature = bundle.leaves, bundle.signature
@@ -132,24 +135,24 @@ class TorchFused:
         self._rate, self._rows = plan.table.row(rate, "lr", leaves[0]), dict[str, int]()
         if decay is not None:
             self._rows["weight_decay"] = plan.table.row(decay, "weight_decay", leaves[0])
-        self._keys, self._count = optimizer.state, ""
+        self._keys, self._steps = optimizer.state, dict[int, Tensor]()
         if direction is None:
             return
         self._keys = tuple([key and direction.prefix + key for key in optimizer.state])
         for keyword, name in optimizer.numbers.items():
             self._rows[keyword] = plan.table.row(direction, name, leaves[0])
-        if optimizer.kernel != "sgd":  # These kernels read each leaf's new count as a float32.
-            first, end = min(leaves), max(leaves) + 1
-            self._count, self._span = direction.vector_key("step"), slice(first, end)
-            self._counts = torch.zeros(end - first, dtype=torch.float32, device=signature.device)
-            self._steps = {leaf: self._counts[leaf - first] for leaf in leaves}
+        if optimizer.kernel != "sgd":
+            key = direction.vector_key("step")
+            if key not in counts:
+                counts[key] = torch.zeros(len(plan.frozen), dtype=torch.float32, device=plan.device)
+            self._steps = {leaf: counts[key][leaf] for leaf in leaves}
 
     def serves(self, hypers: HyperVector, vector: Tensor) -> bool:
         """Whether this step's hyperparameters suit the kernel, which takes them as numbers."""
-        numbers = {keyword: hypers.numbers[row] for keyword, row in self._rows.items()}
-        if None in numbers.values() and not (self._on_cpu and not is_traced()):
+        are_numbers = None not in map(hypers.numbers.__getitem__, self._rows.values())
+        if not (are_numbers or (self._on_cpu and not is_traced())):
             return False
-        if "momentum" not in numbers:
+        if "momentum" not in self._rows:
             return True
         rows = self._rows["momentum"], self._rows["dampening"]
         if not hypers.traced.keys().isdisjoint(rows):  # The step has not evaluated those yet.
@@ -158,16 +161,12 @@ class TorchFused:
         # torch's first step differs under dampening, and a momentum of 0 leaves its buffer alone.
         return momentum != 0 and dampening == 0
 
-    def begin(
-        self, hypers: HyperVector, vector: Tensor, scalars: Mapping[str, Tensor]
-    ) -> Callable[[Batch, Call], None]:
+    def begin(self, hypers: HyperVector, vector: Tensor) -> Callable[[Batch, Call], None]:
         """Give the function that steps a batch, from the call that makes its updates."""
         options = {key: _number(hypers, vector, row) for key, row in self._rows.items()}
         rate: Any = hypers.numbers[self._rate]
         if rate is None or not self._on_cpu or is_traced():  # A CUDA graph can follow a tensor.
             rate = vector[self._rate] if self._on_cpu else vector[self._rate].float()
-        if self._count:
-            torch.add(scalars[self._count][self._span], 1, out=self._counts)
         return functools.partial(self._step, {**self._options, **options, "lr": rate})
 
     def _step(self, options: Mapping[str, Any], batch: Batch, updates: Call) -> None:
@@ -180,7 +179,7 @@ class TorchFused:
             copy_all(params, [piece.param for piece in batch])
         weights = params if params[0].dtype == self._dtype else cast_all(params, self._dtype)
         lists = [[piece.state[key] for piece in batch] if key else [] for key in self._keys]
-        lists += [[self._steps[piece.row] for piece in batch]] if self._count else []
+        lists += [[self._steps[piece.row] for piece in batch]] if self._steps else []
         fused_step(self._kernel, weights, grads, *lists, **options)
         if weights is not params:
             copy_all(params, weights)

@@ -64,6 +64,6 @@ def graphs(monkeypatch):
     """A list that grows by one for each graph that is compiled, from empty caches."""
     compiled, inductor = [], compiler.inductor
     backend.compiled_kernel.cache_clear()
-    monkeypatch.setattr(script, "_compiled", {})
+    monkeypatch.setattr(script, "_shared", {})
     monkeypatch.setattr(compiler, "inductor", lambda *args: compiled.append(1) or inductor(*args))
     return compiled

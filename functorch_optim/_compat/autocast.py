@@ -11,7 +11,7 @@ from torch.amp.autocast_mode import is_autocast_available
 
 def autocast_types(tensors: Iterable[Tensor]) -> list[str]:
     """The types of these tensors' devices that autocast can be turned on for."""
-    names = dict.fromkeys([tensor.device.type for tensor in tensors])
+    names = dict.fromkeys([device.type for device in dict.fromkeys([x.device for x in tensors])])
     return [name for name in names if is_autocast_available(name)]
 
 

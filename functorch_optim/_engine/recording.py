@@ -82,13 +82,18 @@ class Pass(NamedTuple):
     answer: Mapping[Any, Node] | None
 
 
+@functools.lru_cache(maxsize=1024)
+def _as_tensor(number: str) -> Tensor:
+    """It goes by the number's text, which tells 0.0 from -0.0."""
+    with outside_transforms():
+        return torch.tensor(float(number), dtype=torch.float64, device="cpu")
+
+
 def _with_a_tensor(operator: Any, x: Any, number: Any, **options: Any) -> Any:
     """torch would make a tensor of the Python number at each call, which triples its cost."""
     if not (isinstance(x, Tensor) and x.dtype == torch.float64 and is_number(number)):
         return NotImplemented
-    with outside_transforms():
-        constant = torch.tensor(number, dtype=x.dtype, device="cpu")
-    return operator(x, constant, **options)
+    return operator(x, _as_tensor(repr(number)), **options)
 
 
 _WITHOUT_NUMBERS = {

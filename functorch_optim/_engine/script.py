@@ -3,7 +3,6 @@
 It is recorded once, and then serves every step of that form.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +19,21 @@ from .layout import Layout
 from .recording import Answer, Recording, Report
 from .worker import Pieces, Worker
 
+_MOST_SHARED = 1024
 COMPILED_FROM = 5  # Fewer scalar operations than this cost less than a call of compiled code.
-_compiled: dict[str, Compiled] = {}  # By the graph's text, which models of one form share.
+
+
+class _Shared:
+    """The code for one list of scalar operations, which all scripts that have this list share."""
+
+    def __init__(self, graph: Graph) -> None:
+        work = [node for node in graph.nodes if not getattr(node.target, "is_view", True)]
+        self.operations = len(work)
+        self.function = as_function(with_torch_functions(graph))
+        self.compiled = Compiled(self.function)
+
+
+_shared: dict[str, _Shared] = {}
 
 
 class _ScalarWork:
@@ -32,37 +44,29 @@ class _ScalarWork:
         made = set(operations)
         read = [n for node in operations for n in node.all_input_nodes if n not in made]
         self.inputs, self.outputs = list(dict.fromkeys(read)), [n for n in operations if n in later]
-        self._operations, self._is_fixed = operations, fixed.issuperset(self.inputs)
-        self._forms = ""
+        names = {node: f"#{i}" for i, node in enumerate([*self.inputs, *operations])}
+        calls = [(str(node.target), node.args, node.kwargs) for node in operations]
+        text = str(map_arg((len(self.inputs), calls, self.outputs), names.__getitem__))
+        if text not in _shared:
+            if len(_shared) >= _MOST_SHARED:
+                del _shared[next(iter(_shared))]
+            _shared[text] = _Shared(subgraph(self.inputs, operations, self.outputs))
+        self._code, self._is_fixed, self._forms = _shared[text], fixed.issuperset(self.inputs), ""
         self._last: tuple[list[int], Sequence[Tensor], list[Tensor]] | None = None
 
-    def _graph(self) -> Graph:
-        return subgraph(self.inputs, self._operations, self.outputs)
-
-    @functools.cached_property
-    def _function(self) -> Callable[..., list[Tensor]]:
-        return as_function(with_torch_functions(self._graph()))
-
-    @functools.cached_property
-    def _compiled(self) -> Compiled | None:
-        work = [node for node in self._operations if not getattr(node.target, "is_view", True)]
-        if len(work) < COMPILED_FROM:
-            return None
-        return _compiled.setdefault(str(self._graph()), Compiled(self._function))
-
-    def run(self, inputs: list[Tensor], path: Path) -> Sequence[Tensor]:
+    def run(self, inputs: list[Tensor], path: Path) -> Any:
+        code = self._code
         if path is Path.ONE_GRAPH:
-            return self._function(*inputs)
+            return code.function(*inputs)
         if self._is_fixed:  # So a norm's table costs nothing while the same gradients are present.
             if self._last is None or self._last[0] != list(map(id, inputs)):
-                self._last = list(map(id, inputs)), self._function(*inputs), inputs
+                self._last = list(map(id, inputs)), code.function(*inputs), inputs
             return self._last[1]
-        if path is not Path.COMPILED or self._compiled is None:
-            return self._function(*inputs)
+        if path is not Path.COMPILED or code.operations < COMPILED_FROM:
+            return code.function(*inputs)
         # The inputs have the same forms at each step.
         self._forms = self._forms or str([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
-        results: Sequence[Tensor] = self._compiled.call(self._forms, inputs)()
-        return results
+        return code.compiled.call(self._forms, inputs)()
 
 
 class Script:

@@ -22,6 +22,7 @@ DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 def run_tests(device: str, every_rule: bool) -> int:
     """Without the project's settings, which need plugins."""
     options = ["-q", "--noconftest", "-c", os.devnull, "-p", "no:cacheprovider", "--rootdir", "."]
+    options += ["-o", "markers=slow"]
     options += [] if every_rule else ["-k", "not every_rule_compiled"]
     command = [sys.executable, "-m", "pytest", *options, "tests/engine/test_cuda.py"]
     env = {**os.environ, "FUNCTORCH_OPTIM_TEST_DEVICE": device}

@@ -4,6 +4,7 @@ import copy
 import io
 
 import optree
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,7 +13,14 @@ import functorch_optim as fo
 from functorch_optim._engine.layout import PACK_BELOW
 
 EAGER_FORMS = ["pure", "step", "adapter"]
-FORMS = [*EAGER_FORMS, "compiled step", "compiled adapter"]
+# The C++ compiler takes seconds for each kernel.
+COMPILED_STEP = pytest.param("compiled step", marks=pytest.mark.slow)
+COMPILED_ADAPTER = pytest.param("compiled adapter", marks=pytest.mark.slow)
+EAGER_AND_COMPILED = [
+    pytest.param(False, id="eager"),
+    pytest.param(True, id="compiled", marks=pytest.mark.slow),
+]
+FORMS = [*EAGER_FORMS, COMPILED_STEP, COMPILED_ADAPTER]
 IN_PLACE_FORMS = FORMS[1:]
 LARGE = (PACK_BELOW // 128 + 1, 128)  # just too large to be packed
 

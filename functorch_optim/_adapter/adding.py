@@ -12,11 +12,11 @@ from .._step.checkpoint import FORMAT_VERSION, signature
 from .._step.evaluation import has_eval_weights
 from .._trees.names import aliases_in
 from .checkpoint import CHAIN, VERSION
-from .draft import Draft, ParamGroup, params_of
 from .evaluation import TRAIN_MODE, in_eval_mode
 from .groups import resolve, with_names
 from .reader import GroupReader
 from .state import AdapterState
+from .ungrouped import ParamGroup, UngroupedPlan, params_of
 
 
 def add_groups(
@@ -26,7 +26,7 @@ def add_groups(
     existing = optimizer.param_groups
     if existing:
         added = [with_names(group, {}, ()) for group in added]  # an iterator serves only once
-        # Selectors judge each leaf by itself, so the cost need not grow with the existing groups.
+        # Selectors look at each leaf by itself, so the cost need not grow with the existing groups.
         # A mask that needs the whole tree raises, and so does bad input, but with no true place.
         with contextlib.suppress(ValueError):
             return _add_unseen(optimizer, adapter, added)
@@ -54,7 +54,9 @@ def _add_unseen(
     names = adapter.names.of(params_of([first, *added]))
     groups = _checked(optimizer, resolve(adapter.tx, names, existing, added, True)[0])
     seen = [first, *groups]
-    reader = GroupReader(Draft(adapter.tx, seen, names, partial=True), seen, lambda param: False)
+    reader = GroupReader(
+        UngroupedPlan(adapter.tx, seen, names, partial=True), seen, lambda param: False
+    )
     reader.show_schedules(seen, adapter.shared(optimizer), {})
     existing += _stamped(optimizer, adapter, reader.plan, groups)
     return reader.plan

@@ -14,8 +14,8 @@ from .._plan.plan import Plan
 from .._rule.numerics import initial_scalar
 from .._step.checkpoint import check_shape
 from .._step.matching import orphaned_tree_keys
-from .draft import params_of
 from .plain_state import PlainStates
+from .ungrouped import params_of
 from .unlisted import Entries, LeafForm, Record, Unlisted, leaf_forms, listed
 
 
@@ -81,7 +81,7 @@ class Binding:
             if not self._watches_all:
                 values = list(itertools.compress(values, self._watched))
             return engine.holds(params, values)
-        except TypeError:  # something there is no tensor
+        except TypeError:  # The state holds something that is not a tensor.
             return False
 
 
@@ -107,7 +107,7 @@ def _store(
     params = params_of(groups)
     own = set(params)
     for param in [param for param in state if param not in own]:
-        del state[param]  # swapped out since; torch could not even save its state
+        del state[param]  # It was swapped out since, and torch could not save its state.
     for i in [i for i in holders if not state.get(params[i])]:
         state[params[i]] = unlisted.new_entry({}, records[i])
     entries: list[Any] = list(map(state.get, params))

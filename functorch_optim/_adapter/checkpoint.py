@@ -11,12 +11,12 @@ from .._step.checkpoint import FORMAT_VERSION, check_origin, signature
 from .._trees.messages import listing
 from .._trees.names import aliases_in
 from .decay_placement import DECOUPLED, decays_after_normalising
-from .draft import Draft, ParamGroup, params_of
 from .evaluation import TRAIN_MODE, TRAIN_PARAMS
 from .pairing import pair_params, saved_values, warn_of_overrides
 from .saved_state import SavedState, damaged
 from .state import AdapterState
 from .torch_checkpoint import check_torch_groups, complete_torch_state, has_been_through_torch
+from .ungrouped import ParamGroup, UngroupedPlan, params_of
 from .unlisted import listed
 
 # These two are in each group, because torch.distributed.checkpoint drops other top-level keys.
@@ -56,12 +56,14 @@ def read_checkpoint(
     partners, others = pair_params(groups, saved_groups, strict)
     entries = [{} if p is None else listed(by_id.get(str(p.id))) for p in partners]
     from_torch = not ours or has_been_through_torch(entries, saved_groups)
-    draft = Draft(adapter.tx, groups, aliases_in(adapter.module))
-    values = saved_values(draft, groups, saved_groups, partners) if strict else [{}] * len(groups)
+    ungrouped = UngroupedPlan(adapter.tx, groups, aliases_in(adapter.module))
+    values = (
+        saved_values(ungrouped, groups, saved_groups, partners) if strict else [{}] * len(groups)
+    )
     if strict and from_torch:
-        check_torch_groups(draft, groups, values)
+        check_torch_groups(ungrouped, groups, values)
     elif strict:
-        _check_values(draft, groups, values)
+        _check_values(ungrouped, groups, values)
     stamp = {VERSION: FORMAT_VERSION, CHAIN: chain}
     in_eval_mode = not all(group.get(TRAIN_MODE, True) for group in saved_groups)
     if TRAIN_MODE in groups[0]:
@@ -84,7 +86,7 @@ def read_checkpoint(
     rest = {other.name: listed(by_id.get(str(other.id))) for other in others}
     state = SavedState(reader.plan_over(params), entries, rest, strict, exact=not from_torch)
     if strict:
-        warn_of_overrides(draft, groups, values)
+        warn_of_overrides(ungrouped, groups, values)
     return Loaded(merged, state, LoadReport(state.missing, state.unexpected))
 
 
@@ -113,11 +115,11 @@ def _contents(checkpoint: Any) -> tuple[list[Mapping[str, Any]], dict[str, Mappi
 
 
 def _check_values(
-    draft: Draft, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
+    ungrouped: UngroupedPlan, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
 ) -> None:
     """Between two spellings of a chain, only a stage that is disabled may come or go."""
-    for g, leaf in draft.one_leaf_a_group().items():
-        for key, stage in draft.owners(leaf).items():
+    for g, leaf in ungrouped.one_leaf_a_group().items():
+        for key, stage in ungrouped.owners(leaf).items():
             if key not in values[g] and not stage.disabled:
                 raise damaged(f"a param group lacks {key!r}")
         for key in ("weight_decay", "momentum", "maximize"):

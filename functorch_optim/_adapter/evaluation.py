@@ -9,9 +9,9 @@ from torch import Tensor
 from .._step.evaluation import eval_weights
 from .._trees.messages import listing
 from .._trees.shards import local
-from .draft import params_of
 from .replay import resharding
 from .state import AdapterState
+from .ungrouped import params_of
 from .unlisted import listed
 
 TRAIN_MODE = "train_mode"  # in each group, for the chains that have evaluation weights

@@ -12,9 +12,9 @@ from .._plan.stage import Stage
 from .._plan.values import PerLeaf, Value, split_name
 from .._rule.fields import is_number
 from .._rule.transformation import GradientTransformation
-from .draft import UNNAMED, Draft, Names, ParamGroup, params_of
+from .ungrouped import UNNAMED, Names, ParamGroup, UngroupedPlan, params_of
 
-_NAMED_HERE = "named by the chain"  # marks a group until its name is settled
+_NAMED_HERE = "named by the chain"  # This marks a group until its name is settled.
 TWO_SCHEDULES = (
     "{key!r} has two schedules: the chain holds one, and {other}. Keep one owner: give the chain "
     "a plain number and use torch's scheduler, or drop the other and scale with fo.times."
@@ -92,13 +92,13 @@ def _identity(value: Value) -> Hashable:
     return tuple([x if isinstance(x, int | float | str | tuple) else id(x) for x in value[:2]])
 
 
-def chain_defaults(draft: Draft) -> dict[str, Any]:
+def chain_defaults(ungrouped: UngroupedPlan) -> dict[str, Any]:
     """The chain's values for the leaves that no named group takes."""
-    labels = draft.builder.labels[: len(draft.group_of)]
+    labels = ungrouped.builder.labels[: len(ungrouped.group_of)]
     leaves = sorted(range(len(labels)), key=labels.__getitem__, reverse=True)
     defaults: dict[str, Any] = {}
     rank = {leaf: place for place, leaf in enumerate(leaves)}
-    for stage in sorted(draft.stages, key=lambda s: not (leaves and leaves[0] in s.reach)):
+    for stage in sorted(ungrouped.stages, key=lambda s: not (leaves and leaves[0] in s.reach)):
         leaf = min(stage.reach, key=rank.__getitem__, default=None)
         for key in stage.group_keys():
             if key not in defaults:
@@ -122,28 +122,28 @@ def resolve(
         given.append(with_names(group, aliases, given))
     new = given[len(existing) :]
     seen = new if partial else given
-    draft = Draft(tx, seen, aliases, partial=partial)
+    ungrouped = UngroupedPlan(tx, seen, aliases, partial=partial)
     if any(map(is_lazy, params_of(seen))):
-        _check_lazy(draft, Draft(tx, seen, aliases, (1024,) * 4, partial))
-    defaults = chain_defaults(draft)
-    start = len(draft.group_of) - len(params_of(new))
+        _check_lazy(ungrouped, UngroupedPlan(tx, seen, aliases, (1024,) * 4, partial))
+    defaults = chain_defaults(ungrouped)
+    start = len(ungrouped.group_of) - len(params_of(new))
     resolved = []
     for group in new:
-        subgroups = _split(draft, group, start)
-        if len(given) == 1 and len(draft.builder.declared) == 1:
-            subgroups = _with_empty_groups(subgroups, group, draft.builder.declared[0])
+        subgroups = _split(ungrouped, group, start)
+        if len(given) == 1 and len(ungrouped.builder.declared) == 1:
+            subgroups = _with_empty_groups(subgroups, group, ungrouped.builder.declared[0])
         resolved += [
             subgroup if existing else {**defaults, **subgroup}
             for subgroup in subgroups or [dict(group)]
         ]
         start += len(group["params"])
     if not existing:
-        _warn_about_decay(draft, given)
+        _warn_about_decay(ungrouped, given)
     _tell_apart(resolved, existing)
     return resolved, defaults
 
 
-def _check_lazy(as_scalars: Draft, as_large: Draft) -> None:
+def _check_lazy(as_scalars: UngroupedPlan, as_large: UngroupedPlan) -> None:
     if as_scalars.builder.labels != as_large.builder.labels:
         raise ValueError(
             "The chain's groups or parts go by shape, but a lazy module has none yet. Run one "
@@ -160,12 +160,12 @@ def _tell_apart(added: Sequence[ParamGroup], existing: Sequence[ParamGroup]) -> 
         taken.add(group.get("name"))
 
 
-def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
+def _split(ungrouped: UngroupedPlan, group: ParamGroup, start: int) -> list[ParamGroup]:
     buckets: dict[Hashable, list[int]] = {}
     known: dict[tuple[int, ...], Hashable] = {}
-    varied: dict[int, list[tuple[str, PerLeaf]]] = {}  # by the identity of the leaf's owners
+    varied: dict[int, list[tuple[str, PerLeaf]]] = {}  # The key is the id of a leaf's owners.
     for leaf in range(start, start + len(group["params"])):
-        owners = draft.owners(leaf)
+        owners = ungrouped.owners(leaf)
         if id(owners) not in varied:
             varied[id(owners)] = [
                 (key, stage.values[name])
@@ -179,21 +179,21 @@ def _split(draft: Draft, group: ParamGroup, start: int) -> list[ParamGroup]:
                 [(key, _identity(own.of(leaf))) for key, own in varied[id(owners)]]
             )
         values = known[choices]
-        buckets.setdefault((draft.builder.labels[leaf], values), []).append(leaf)
+        buckets.setdefault((ungrouped.builder.labels[leaf], values), []).append(leaf)
     subgroups = []
-    for leaves in sorted(buckets.values(), key=lambda leaves: draft.builder.labels[leaves[0]]):
+    for leaves in sorted(buckets.values(), key=lambda leaves: ungrouped.builder.labels[leaves[0]]):
         subgroup = dict(group)
         for key in ("params", "param_names"):
             if key in group:
                 subgroup[key] = [group[key][leaf - start] for leaf in leaves]
-        for key, stage in draft.owners(leaves[0]).items():
+        for key, stage in ungrouped.owners(leaves[0]).items():
             if key in group:
                 subgroup[key] = _own_value(
                     key, group[key], [_values(stage, key, i) for i in leaves]
                 )
             else:
                 subgroup[key] = _shown(stage, key, leaves[0])
-        label = draft.builder.label(leaves[0])
+        label = ungrouped.builder.label(leaves[0])
         if label and ("name" not in group or len(buckets) > 1):
             subgroup["name"] = f"{group['name']}/{label}" if "name" in group else label
             subgroup[_NAMED_HERE] = True
@@ -233,10 +233,10 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _warn_about_decay(draft: Draft, groups: Sequence[ParamGroup]) -> None:
+def _warn_about_decay(ungrouped: UngroupedPlan, groups: Sequence[ParamGroup]) -> None:
     key = "weight_decay"
     own = [group.get(key) for group in groups]
-    stages = [s.values[n] for s in draft.stages for n in s.listed() if s.group_key(n) == key]
+    stages = [s.values[n] for s in ungrouped.stages for n in s.listed() if s.group_key(n) == key]
     chain_decays = any(not value.is_zero for values in stages for value in values.distinct)
     if chain_decays and all(is_number(value) and value == 0 for value in own):
         message = (

@@ -20,10 +20,10 @@ from .._rule.roles import Ascent, has_role
 from .._rule.rule import options_only
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
-from .draft import params_of
 from .evaluation import require_train_mode
 from .reader import Source
 from .state import AdapterState
+from .ungrouped import params_of
 
 # Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
@@ -83,7 +83,7 @@ class BackwardSteps:
         self._handles: list[RemovableHandle] = []
         self._hooked: list[int] = []
         self._bucket = 0
-        self._lock = threading.RLock()  # each GPU has a thread of its own in a backward pass
+        self._lock = threading.RLock()  # Each GPU has a thread of its own in a backward pass.
         self.forget()
         weakref.finalize(self, _remove, self._handles)
         ask_scalers_to_announce(optimizer)
@@ -173,7 +173,7 @@ class BackwardSteps:
         problem = self._problem(optimizer, [p for p in params if id(p) in self._stepped])
         self._adapter.step(optimizer, {}, partial=PartialStep(rest, is_last=True))
         self.forget()
-        for param in params:  # as after any step in backward, a loop needs no zero_grad
+        for param in params:  # As after any step in backward, a loop needs no zero_grad.
             param.grad = None
         self.hook(optimizer)
         if problem is not None:

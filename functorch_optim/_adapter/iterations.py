@@ -7,8 +7,8 @@ import torch
 
 from .._trees.pairs import as_pairs
 from .._trees.sparse import stored_values
-from .draft import params_of
 from .optimizer import Optimizer, take_step
+from .ungrouped import params_of
 
 
 def iterate(

@@ -16,7 +16,6 @@ from .._rule.fields import Field, checked
 from .._rule.transformation import GradientTransformation, require_transformation
 from .adding import add_groups
 from .checkpoint import LoadReport
-from .draft import params_of
 from .evaluation import require_train_mode, set_mode
 from .groups import as_given
 from .in_backward import BackwardSteps, check_chain
@@ -24,6 +23,7 @@ from .replay import MicroBatches
 from .saving import Load, completed
 from .second_pass import NO_SECOND_GRADIENT, Passes
 from .state import PER_EXAMPLE, AdapterState
+from .ungrouped import params_of
 
 _ARGUMENTS = "tx, module, compile"  # in a pickle, which names no private class
 _IN_BACKWARD = "step_in_backward"

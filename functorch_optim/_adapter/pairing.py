@@ -10,8 +10,8 @@ from .._compat.torch_keys import TORCH_GROUP_KEYS
 from .._rule.roles import Ascent, has_role
 from .._trees.messages import difference, listing
 from .._trees.names import unwrapped
-from .draft import UNNAMED, Draft, ParamGroup
 from .groups import is_masked, is_scheduled
+from .ungrouped import UNNAMED, ParamGroup, UngroupedPlan
 
 LOOSELY = "To keep what matches, pass strict=False."
 _NOT_VALUES = ("params", "param_names")
@@ -71,19 +71,21 @@ def _is_one_number(value: Any) -> bool:
 
 
 def saved_values(
-    draft: Draft,
+    ungrouped: UngroupedPlan,
     groups: Sequence[ParamGroup],
     saved: Sequence[Mapping[str, Any]],
     partners: Sequence[Any],
 ) -> list[dict[str, Any]]:
     """For each group, the values that the checkpoint has for its parameters."""
-    sources: list[dict[int, list[int]]] = [{} for _ in groups]  # the leaves from each saved group
-    takers: dict[int, dict[int, int]] = {}  # for each saved group: our groups, each with a leaf
-    for leaf, (g, partner) in enumerate(zip(draft.group_of, partners, strict=True)):
+    # These are the leaves that each of our groups takes from each saved group.
+    sources: list[dict[int, list[int]]] = [{} for _ in groups]
+    # For each saved group, these are our groups that take from it, each with one such leaf.
+    takers: dict[int, dict[int, int]] = {}
+    for leaf, (g, partner) in enumerate(zip(ungrouped.group_of, partners, strict=True)):
         sources[g].setdefault(partner.group, []).append(leaf)
         takers.setdefault(partner.group, {}).setdefault(g, leaf)
     for taking in takers.values():
-        _check_split(draft, groups, taking)
+        _check_split(ungrouped, groups, taking)
     empty = iter([group for group in saved if not group["params"]])
     found = []
     for own in sources:
@@ -93,16 +95,18 @@ def saved_values(
             found.append({key: value for key, value in values.items() if key not in _NOT_VALUES})
         else:
             keys = {key: None for s in own for key in saved[s] if key not in (*_NOT_VALUES, "name")}
-            merged = {key: _agreed(draft, key, saved, own) for key in keys}
+            merged = {key: _agreed(ungrouped, key, saved, own) for key in keys}
             found.append({key: value[0] for key, value in merged.items() if value})
     return found
 
 
-def _check_split(draft: Draft, groups: Sequence[ParamGroup], takers: Mapping[int, int]) -> None:
+def _check_split(
+    ungrouped: UngroupedPlan, groups: Sequence[ParamGroup], takers: Mapping[int, int]
+) -> None:
     """One saved value must not flatten groups that the new chain tells apart."""
     seen: dict[str, Any] = {}
     for g, leaf in takers.items() if len(takers) > 1 else ():
-        for key in draft.owners(leaf):
+        for key in ungrouped.owners(leaf):
             if not same_value(seen.setdefault(key, groups[g][key]), groups[g][key]):
                 raise ValueError(
                     f"The checkpoint has one param group where this optimizer has several, which "
@@ -111,21 +115,24 @@ def _check_split(draft: Draft, groups: Sequence[ParamGroup], takers: Mapping[int
 
 
 def _agreed(
-    draft: Draft, key: str, saved: Sequence[Mapping[str, Any]], sources: Mapping[int, list[int]]
+    ungrouped: UngroupedPlan,
+    key: str,
+    saved: Sequence[Mapping[str, Any]],
+    sources: Mapping[int, list[int]],
 ) -> list[Any]:
     """The one value of several saved groups, if there is one. A mask stands for a value of 0."""
     held = {s: saved[s][key] for s in sources if key in saved[s]}
     first = next(iter(held.values()))
     if all(same_value(first, value) for value in held.values()):
         return [first]
-    read = [(s, i) for s in held for i in sources[s] if key in draft.owners(i)]
-    acting = [held[s] for s, i in read if not is_masked(draft.owners(i)[key], key, i)]
-    masked = [held[s] for s, i in read if is_masked(draft.owners(i)[key], key, i)]
+    read = [(s, i) for s in held for i in sources[s] if key in ungrouped.owners(i)]
+    acting = [held[s] for s, i in read if not is_masked(ungrouped.owners(i)[key], key, i)]
+    masked = [held[s] for s, i in read if is_masked(ungrouped.owners(i)[key], key, i)]
     if all(same_value(value, 0) for value in masked) and all(
         same_value(acting[0], v) for v in acting
     ):
         return acting[:1]
-    names = [draft.builder.leaves.names[sources[s][0]] for s in held]
+    names = [ungrouped.builder.leaves.names[sources[s][0]] for s in held]
     raise ValueError(
         f"The checkpoint has other values of {key!r} for {listing(names)}, which this optimizer "
         f"treats alike. Build it with the groups or the mask that saved it. {LOOSELY}"
@@ -133,12 +140,12 @@ def _agreed(
 
 
 def warn_of_overrides(
-    draft: Draft, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
+    ungrouped: UngroupedPlan, groups: Sequence[ParamGroup], values: Sequence[Mapping[str, Any]]
 ) -> None:
     """In torch, a clip's bound is an argument in the script, and a checkpoint cannot change it."""
     changes: dict[str, None] = {}
-    for g, leaf in draft.one_leaf_a_group().items():
-        for key, stage in draft.owners(leaf).items():
+    for g, leaf in ungrouped.one_leaf_a_group().items():
+        for key, stage in ungrouped.owners(leaf).items():
             of_torch = key in TORCH_GROUP_KEYS and not has_role(stage.rule, Ascent)
             ours, saved = groups[g].get(key), values[g].get(key, groups[g].get(key))
             if not (of_torch or is_scheduled(stage, key, leaf) or same_value(ours, saved)):

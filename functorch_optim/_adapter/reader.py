@@ -20,8 +20,8 @@ from .._plan.values import Value, split_name
 from .._rule.fields import Field, checked, is_number
 from .._trees.structure import is_tree
 from .decay_placement import DECOUPLED, with_decay_as_asked
-from .draft import Draft, ParamGroup, params_of, with_shapes
 from .groups import TWO_SCHEDULES
+from .ungrouped import ParamGroup, UngroupedPlan, params_of, with_shapes
 
 
 class Source(NamedTuple):
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
     group: int
     key: str
-    place: int | None  # within a tuple such as `betas`
+    place: int | None  # This is its index in a tuple such as `betas`.
 
 
 class _Watch(NamedTuple):
@@ -59,7 +59,7 @@ def _checked(source: Source, value: Any, field: Field) -> Any:
             "with fo.with_groups for a part of the model."
         )
     if field.is_hyperparameter and is_number(value) and -1e-12 < value < 0:
-        return 0.0  # a scheduler's rounding on its way to 0
+        return 0.0  # A scheduler may round below 0 on its way to 0.
     return checked(where, value, field)
 
 
@@ -81,11 +81,11 @@ class GroupReader:
 
     def __init__(
         self,
-        draft: Draft,
+        ungrouped: UngroupedPlan,
         groups: Sequence[ParamGroup],
         has_state: Callable[[Tensor], bool],
     ) -> None:
-        self.draft, params = draft, params_of(groups)
+        self.ungrouped, params = ungrouped, params_of(groups)
         self._ids = list(map(id, params))
         self._sizes = [len(group["params"]) for group in groups]
         # Parameters that torch has frozen take no memory until they get a gradient.
@@ -94,16 +94,16 @@ class GroupReader:
             for p in params
         ]
         self._idle = [
-            i for i, is_idle in enumerate(idle) if is_idle and i not in draft.builder.frozen
+            i for i, is_idle in enumerate(idle) if is_idle and i not in ungrouped.builder.frozen
         ]
-        draft.builder.freeze(self._idle)
+        ungrouped.builder.freeze(self._idle)
         self._watches: dict[Source, _Watch] = {}
-        stages = [self._from_groups(stage, groups) for stage in draft.stages]
+        stages = [self._from_groups(stage, groups) for stage in ungrouped.stages]
         self._check_unread(groups)
         self._decoupled = [group.get(DECOUPLED) for group in groups]
-        self.plan = plan = Plan(draft.builder, with_decay_as_asked(draft, stages, groups))
+        self.plan = plan = Plan(ungrouped.builder, with_decay_as_asked(ungrouped, stages, groups))
         self.form = Form(plan.frozen, params)
-        plan.leaves.tensors.clear()  # which is the draft's list too
+        plan.leaves.tensors.clear()  # The builder holds this list too.
         self.reports_by_leaf = any(METRICS in key for s in stages for key in s.rule.leaf_scalars)
         decays = any(source.key == "weight_decay" for source in self._watches)
         self._unread_decay = None if decays else [group.get("weight_decay") for group in groups]
@@ -121,8 +121,8 @@ class GroupReader:
 
     def _from_groups(self, stage: Stage, groups: Sequence[ParamGroup]) -> Stage:
         """The stage with each group's own values in place of the chain's."""
-        values, group_of = dict(stage.values), self.draft.group_of
-        leaves, owners = sorted(stage.reach), self.draft.owners
+        values, group_of = dict(stage.values), self.ungrouped.group_of
+        leaves, owners = sorted(stage.reach), self.ungrouped.owners
         for name in stage.listed():
             key = stage.group_key(name)
             own = {i: group_of[i] for i in leaves if owners(i).get(key) is stage}
@@ -236,8 +236,8 @@ class GroupReader:
         for source, value in values.items():
             if value.device.type == "cpu":
                 shown[source] = float(value)
-            else:  # reading it would wait for the GPU
-                with torch.inference_mode(False):  # whose tensors count no writes
+            else:  # Reading it would wait for the GPU.
+                with torch.inference_mode(False):  # Inference tensors count no writes.
                     own = value.clone()
                 shown[source], self._on_device[source] = own, (own, version(own))
             self._seen[self._places[source]] = shown[source]

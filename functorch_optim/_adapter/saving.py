@@ -9,8 +9,8 @@ from .._step.checkpoint import FORMAT_VERSION
 from .._trees.structure import map_tensors
 from .checkpoint import VERSION, Loaded, LoadReport, read_checkpoint
 from .decay_placement import DECOUPLED, decays_after_normalising
-from .draft import params_of
 from .state import AdapterState
+from .ungrouped import params_of
 from .unlisted import Unlisted, listed
 
 

@@ -16,10 +16,10 @@ from .._step.objective import moved
 from .._trees.shards import local
 from .._trees.sparse import stored_values
 from .accumulation import AccumulationWatch
-from .draft import params_of
 from .replay import RandomState, buffers_kept, resharding
 from .state import AdapterState
 from .trials import Trials
+from .ungrouped import params_of
 
 NO_SECOND_GRADIENT = (
     "The chain has SAM, which needs a second gradient. Call step(closure), or run the forward and "
@@ -47,7 +47,7 @@ class Passes:
         self._adapter = adapter
         self._second: tuple[Tensor, weakref.ref[Tensor]] | None = None
         self.first_draws: RandomState | None = None
-        self._device_draws = True  # whether the last first pass drew random numbers on a GPU
+        self._device_draws = True  # True if the last first pass drew random numbers on a GPU.
         self.accumulation = AccumulationWatch()
         self.trials = Trials(adapter, self.accumulation)
         self.running = False
@@ -175,7 +175,7 @@ class Passes:
             for param in params:
                 param.grad = None
             yield needed
-            for param in params:  # before the weights go back
+            for param in params:  # This must happen before the weights are restored.
                 if (grad := engine.storage.apart(param.grad)) is not param.grad:
                     param.grad = grad
             first = self.perturbation
@@ -217,7 +217,7 @@ def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:
         for own in values:
             own.div_(scale.to(own.device))
         overflow = total_norm([param.grad for param in params if param.grad is not None]) * 0
-        for own in values:  # some losses raise on the NaN weights that these would make
+        for own in values:  # Some losses raise on the NaN weights that these would make.
             own.nan_to_num_(0.0, 0.0, 0.0)
         return overflow
 

@@ -19,8 +19,8 @@ from .._step.state import metrics
 from .._trees.leaves import check_tensor
 from .._trees.names import NameFinder, aliases_in
 from .binding import Binding
-from .draft import Draft, ParamGroup, params_of
 from .reader import GroupReader, Source
+from .ungrouped import ParamGroup, UngroupedPlan, params_of
 from .unlisted import Unlisted, listed
 
 PER_EXAMPLE = "per_example_grads"
@@ -33,7 +33,7 @@ class AdapterState:
     Lightning's wrapper forwards reads of the optimizer's attributes but not writes.
     """
 
-    is_within_a_step = False  # whether only some parameters have been stepped
+    is_within_a_step = False  # True while only some parameters have been stepped.
 
     def __init__(
         self, tx: GradientTransformation, module: nn.Module | None, compiled: bool
@@ -47,8 +47,8 @@ class AdapterState:
         self._applied: tuple[GroupReader, Tensor, Mapping[int, Tensor]] | None = None
 
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
-        draft = Draft(self.tx, groups, aliases_in(self.module))
-        return GroupReader(draft, groups, lambda param: bool(state.get(param)))
+        ungrouped = UngroupedPlan(self.tx, groups, aliases_in(self.module))
+        return GroupReader(ungrouped, groups, lambda param: bool(state.get(param)))
 
     def adopt(self, reader: GroupReader | None) -> None:
         """With `None`, all is derived anew from the groups and the state."""
@@ -107,7 +107,7 @@ class AdapterState:
         self, optimizer: torch.optim.Optimizer, reader: GroupReader, params: list[Tensor]
     ) -> tuple[GroupReader, Engine, Binding]:
         engine, self._binding = self._engine, None
-        if not reader.form.fits(params):  # moved, cast or resized since the plan was made
+        if not reader.form.fits(params):  # A parameter was moved, cast or resized.
             engine, reader = None, self.read(optimizer.param_groups, optimizer.state)
         plan = reader.plan_over(params)
         with for_lasting_tensors(params):
@@ -154,13 +154,13 @@ class AdapterState:
                 entries = list(map(optimizer.state.get, inputs.params))
                 binding.plain.write(plain_states, entries, self.unlisted.tree)
             outcome, hypers, upcoming = report
-            if not self.is_within_a_step:  # later, some leaves' counts have moved on
+            if not self.is_within_a_step:  # Within one, some leaves' counts have moved on.
                 self._applied = reader, hypers, outcome.rates
             self.is_within_a_step = partial is not None and not partial.is_last
             if not self.is_within_a_step:
                 counts = engine.storage.scalars
                 reader.show_schedules(optimizer.param_groups, counts, self.shown, upcoming)
-        except BaseException:  # the count may have moved on
+        except BaseException:  # The count may have moved on.
             reader.show_schedules(optimizer.param_groups, engine.storage.scalars, self.shown)
             raise
 
@@ -190,6 +190,6 @@ class AdapterState:
                 rates[row.value.source.group] = vector[i]
         for position, own in worked_out.items():
             if plan.stages[position].group_key("lr") == "lr":
-                shown = showing_the_rate(plan.stages[position], reader.draft.group_of)
+                shown = showing_the_rate(plan.stages[position], reader.ungrouped.group_of)
                 rates.update({g: of_leaf(own, leaf) for g, leaf in shown.items()})
         return rates

@@ -9,8 +9,8 @@ from .._plan.plan import Plan
 from .._plan.stage import COUNT, Stage, by_leaf
 from .._trees.messages import listing
 from .decay_placement import DECOUPLED
-from .draft import Draft, ParamGroup
 from .reader import GroupReader
+from .ungrouped import ParamGroup, UngroupedPlan
 
 Entry = dict[str, Any]
 
@@ -33,11 +33,13 @@ def has_been_through_torch(
 
 
 def check_torch_groups(
-    draft: Draft, groups: Sequence[ParamGroup], saved_groups: Sequence[Mapping[str, Any]]
+    ungrouped: UngroupedPlan,
+    groups: Sequence[ParamGroup],
+    saved_groups: Sequence[Mapping[str, Any]],
 ) -> None:
-    for leaf, g in enumerate(draft.group_of):
-        saved, owners = saved_groups[g], draft.owners(leaf)
-        route = [draft.stages[i] for i in draft.routes[leaf]]
+    for leaf, g in enumerate(ungrouped.group_of):
+        saved, owners = saved_groups[g], ungrouped.owners(leaf)
+        route = [ungrouped.stages[i] for i in ungrouped.routes[leaf]]
         for key in ("weight_decay", "momentum", "betas"):
             if saved.get(key) and key not in owners:
                 raise foreign(f"it sets {key}={saved[key]}, which no stage reads")

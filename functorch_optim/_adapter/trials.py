@@ -18,9 +18,9 @@ from .._step.asking import as_loss
 from .._step.objective import Grads
 from .._trees.pairs import as_pairs, in_kind_of
 from .accumulation import AccumulationWatch
-from .draft import params_of
 from .replay import RandomState, buffers_kept
 from .state import AdapterState
+from .ungrouped import params_of
 
 Closure = Callable[[], Any]
 _RESULT = "The result of the closure"
@@ -135,14 +135,14 @@ class Trials:
 
     @contextlib.contextmanager
     def _moved(self, params: Sequence[Tensor], weights: Mapping[int, Tensor]) -> Iterator[None]:
-        homes, grads = [params[i].detach() for i in weights], [param.grad for param in params]
-        saved = [home.clone() for home in homes]
+        buffers, grads = [params[i].detach() for i in weights], [param.grad for param in params]
+        saved = [buffer.clone() for buffer in buffers]
 
         def undo() -> None:
-            copy_all(homes, saved)
-            for i, home in zip(weights, homes, strict=True):
-                if params[i].data_ptr() != home.data_ptr():  # the closure has assigned `.data`
-                    params[i].data = home
+            copy_all(buffers, saved)
+            for i, buffer in zip(weights, buffers, strict=True):
+                if params[i].data_ptr() != buffer.data_ptr():  # the closure has assigned `.data`
+                    params[i].data = buffer
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad
             torch.clear_autocast_cache()
@@ -151,7 +151,7 @@ class Trials:
         try:
             for param in params:
                 param.grad = None
-            copy_all(homes, list(weights.values()))
+            copy_all(buffers, list(weights.values()))
             torch.clear_autocast_cache()
             yield
         finally:

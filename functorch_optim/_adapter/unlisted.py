@@ -15,7 +15,7 @@ from .._compat.callers import called_by_distributed_checkpoint
 from .._compat.torch_keys import TORCH_SCALARS
 from .._plan.plan import Plan
 from .._rule.specs import StateSpec
-from .draft import ParamGroup
+from .ungrouped import ParamGroup
 
 Entries: TypeAlias = Mapping[Tensor, dict[str, Any]]
 # For each key: its tensor, and the listed key without which it is void, if there is one.

@@ -67,7 +67,7 @@ def fused_step(kernel: str, params: list[Tensor], *lists: list[Tensor], **option
     try:
         getattr(torch, f"_fused_{kernel}_")(params, *lists, **options)
     except NotImplementedError:
-        if not params[0].is_meta:  # which has no values to update
+        if not params[0].is_meta:  # A meta tensor has no values to update.
             raise
 
 

@@ -104,40 +104,29 @@ class Engine:
 
         It returns what the scalar work has found, and the new states of the plain functions.
         """
-        plan, layout, storage, capturing = (
-            self.plan,
-            self.layout,
-            self.storage,
-            is_capturing(self.plan.device),
-        )
-        if capturing:
+        plan, layout, storage = self.plan, self.layout, self.storage
+        if capturing := is_capturing(plan.device):
             check_capturable(layout, self._executor.hypers, inputs.states)
+        params = inputs.params
         only = partial and list(map(operator.and_, partial.leaves, storage.trainable))
         # User code runs within a step, and may drop memory to which the engine holds bare pointers.
-        with (
-            Pinned(storage),
-            for_lasting_tensors(inputs.params),
-            without_autocast(plan.autocast_types),
-        ):
+        with Pinned(storage), for_lasting_tensors(params), without_autocast(plan.autocast_types):
             stages = plan.first_pass if phase.perturbs else plan.main_pass
-            loaded = load_gradients(layout, storage, inputs.params, grads, stages, only)
+            loaded = load_gradients(layout, storage, params, grads, stages, only)
             report, plain_states, values = self._executor.run(storage, loaded, inputs, phase)
-            self._write_back(loaded, inputs.params, phase)
+            self._write_back(loaded, params, phase)
             if not phase.perturbs:
                 self._write_scalars(report.outcome.scalars, partial)
-                plain_states = plain_states and self._plain_buffers.settled(
-                    inputs.states, plain_states
-                )
+            if plain_states and not phase.perturbs:
+                plain_states = self._plain_buffers.settled(inputs.states, plain_states)
         if capturing:
             self._captured.append(values)
         return report, plain_states
 
     def _write_scalars(self, changed: Mapping[str, Tensor], partial: PartialStep | None) -> None:
-        if partial is not None and not partial.is_last:
-            changed = {
-                key: new for key, new in changed.items() if key not in self.plan.tree_scalars
-            }
-        copy_all([self.storage.scalars[key] for key in changed], list(changed.values()))
+        waiting = self.plan.tree_scalars if partial is not None and not partial.is_last else ()
+        keys = [key for key in changed if key not in waiting]
+        copy_all([self.storage.scalars[key] for key in keys], [changed[key] for key in keys])
 
     def _write_back(self, loaded: Loaded, params: Sequence[Tensor], phase: SamPhase) -> None:
         for pack in loaded.packs:

@@ -55,9 +55,8 @@ class Executor:
         self.hypers: HyperVector = HyperVector(plan, schedules)
         shards = shards_of(plan, plan.leaves.tensors)
         self.layout = make_layout(plan.in_pairs(), formulas, shards, compiled)
-        watched = [
-            own.variables[key] for each in formulas for own in each for key in ("leaf", "scalar")
-        ]
+        used = [formula.variables for own in formulas for formula in own]
+        watched = [variables[hooks] for variables in used for hooks in ("leaf", "scalar")]
         watched += [schedule.variables for schedule in schedules.values()]
         self._changed = Variables.any_changed(watched)
         self._default_dtype = torch.get_default_dtype()
@@ -80,47 +79,39 @@ class Executor:
         given = self._inputs(storage, loaded, plain, was_open)
         fusing = () if perturbs else layout.torch_fused.items()
         fused = tuple([bundle for bundle, own in fusing if own.serves(self.hypers, given.hypers)])
-        key: Any = (perturbs, backup is not None and not perturbs, fused), given.form()
-        answers, inputs = list[Answer](), given.flat()
-        script = self._scripts.get(key) or self._recorded(key, Mode(*key[0]), given, answers)
-        if perturbs or phase is WITHOUT_SAM:  # Scratch is zero unless a first pass has filled it.
-            for buffer in storage.scratch:
-                buffer.zero_()
-        pieces = self._pieces(loaded, phase)
-        as_one_graph = loaded.one_graph and script.is_whole_step
-        if (
-            perturbs and backup is not None
-        ):  # The worker saves a large leaf just before it moves it.
-            saved = [
-                b for b in layout.bundles if b.packed or (as_one_graph and b in layout.perturbed())
-            ]
+        # Since `is_stale` was asked, a schedule may have run, or the model at SAM's offset.
+        ran_python = self.hypers.runs_python or (not perturbs and phase is not WITHOUT_SAM)
+        stale_after = 0 if ran_python and self._changed() else None
+        mode = Mode(perturbs, backup is not None and not perturbs, fused, stale_after)
+        key, answers, inputs = (mode, given.form()), list[Answer](), given.flat()
+        script, pieces = self._script(key, mode, given, answers), self._pieces(loaded, phase)
+        for buffer in storage.scratch if perturbs or phase is WITHOUT_SAM else ():
+            buffer.zero_()  # Scratch is zero unless a first pass has filled it.
+        as_one_graph = loaded.one_graph and script.is_whole_step and stale_after is None
+        backup = backup if perturbs else None
+        if backup is not None:  # The worker saves a large leaf just before it moves that.
+            saved = [b for b in pieces if b.packed or (as_one_graph and b in layout.perturbed())]
             backup.save([piece.param for b in saved for piece in pieces[b] if piece is not None])
         if as_one_graph:
             return script.run_as_one_graph(layout, inputs, pieces), {}, inputs
-        context = (
-            loaded.grads,
-            plain,
-            self.hypers,
-            backup if perturbs else None,
-            loaded.sparse,
-        )
-        worker, mode = Worker(layout, self.fastest_path(), pieces, StepContext(*context)), key[0]
+        context = StepContext(loaded, plain, self.hypers, backup, self._changed)
+        worker = Worker(layout, self.fastest_path(), pieces, context)
         while (report := script.run(inputs, worker, answers)) is None:
-            forms = [
-                (name, x.shape, x.stride(), x.dtype, x.device) for name, x in answers[-1].items()
-            ]
-            key = key, len(answers), *forms
-            script = self._scripts.get(key) or self._recorded(key, Mode(*mode), given, answers)
+            if mode.stale_after is None and self._changed():
+                mode = mode._replace(stale_after=len(answers))
+            forms = [(k, x.shape, x.stride(), x.dtype, x.device) for k, x in answers[-1].items()]
+            key = key, (mode, len(answers), *forms)  # type: ignore[assignment]
+            script = self._script(key, mode, given, answers)
         return report, worker.plain_states, worker.values
 
-    def _recorded(
+    def _script(
         self, key: Hashable, mode: Mode, given: StepInputs, answers: list[Answer]
     ) -> Script:
-        arguments = self.formulas, self.hypers, mode, self._rate_metrics, given, answers
-        self._scripts[key] = Script(
-            Recording(self.layout, *arguments), len(answers), given.has_grad is not None
-        )
-        return self._scripts[key]
+        script = self._scripts.get(key)
+        if script is None:
+            arguments = self.formulas, self.hypers, mode, self._rate_metrics, given, answers
+            script = self._scripts[key] = Script(Recording(self.layout, *arguments), len(answers))
+        return script
 
     def _inputs(
         self, storage: Storage, loaded: Loaded, plain: PlainInputs, was_open: Mapping[int, Tensor]

@@ -38,6 +38,7 @@ class HyperVector:
             {name: at if isinstance(at, int) else self._indices(at) for name, at in own.items()}
             for own in plan.table.places()
         ]
+        self.runs_python = any(schedule.graph is None for schedule in schedules.values())
         self._traced_rows = self._indices(list(self.traced))
         # These stay in their places in memory, where a CUDA graph can read them.
         self._uploaded = torch.empty(

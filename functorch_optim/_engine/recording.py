@@ -4,7 +4,6 @@ The scalar work goes into one FX graph. Whatever a pass finds is a further input
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,15 +12,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from .._compat.torch_private import outside_transforms
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.fields import is_number
 from .._rule.formula import Formula, Way
 from .._rule.graph_analysis import why_not_elementwise
 from .._rule.random_bits import RANDOM_KEY
-from .._rule.tracing import Tracer, aten, descendants, in_isolation
+from .._rule.tracing import Tracer, descendants, in_isolation
 from .._step.program import Inputs, Outcome, StageInputs, run
+from .backends.overhead import WITHOUT_NUMBERS
 from .bundles import Bundle
 from .hypers import HyperVector
 from .jobs import JobMaker, Jobs, Mode, sums_of
@@ -56,13 +54,7 @@ class StepInputs(NamedTuple):
         return mapped
 
     def form(self) -> tuple[Any, ...]:
-        return (
-            self.has_grad is None,
-            self.only is None,
-            self.loss is None,
-            self.is_dense is None,
-            *self.was_open,
-        )
+        return *[tensor is None for tensor in self[1:5]], *self.was_open
 
 
 class Report(NamedTuple):
@@ -80,26 +72,6 @@ class Pass(NamedTuple):
     arguments: tuple[Any, ...]
     # The inputs of the graph that its answer fills, or `None` if only running it can tell.
     answer: Mapping[Any, Node] | None
-
-
-@functools.lru_cache(maxsize=1024)
-def _as_tensor(number: str) -> Tensor:
-    """It goes by the number's text, which tells 0.0 from -0.0."""
-    with outside_transforms():
-        return torch.tensor(float(number), dtype=torch.float64, device="cpu")
-
-
-def _with_a_tensor(operator: Any, x: Any, number: Any, **options: Any) -> Any:
-    """torch would make a tensor of the Python number at each call, which triples its cost."""
-    if not (isinstance(x, Tensor) and x.dtype == torch.float64 and is_number(number)):
-        return NotImplemented
-    return operator(x, _as_tensor(repr(number)), **options)
-
-
-_WITHOUT_NUMBERS = {
-    operator: functools.partial(_with_a_tensor, operator)
-    for operator in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-} | {aten.rsub.Scalar: functools.partial(_with_a_tensor, aten.rsub.Tensor)}
 
 
 class _Unforeseeable(BaseException):
@@ -126,19 +98,19 @@ class Recording:
     ) -> None:
         """`answers` are those of the first passes, if the step has made some already."""
         self._layout, self._formulas, self._mode, self._answers = layout, formulas, mode, answers
-        self.tracer, self.passes = Tracer({} if layout.compiled else _WITHOUT_NUMBERS), list[Pass]()
+        self.tracer, self.passes = Tracer({} if layout.compiled else WITHOUT_NUMBERS), list[Pass]()
         self.report: Any = None  # With nodes for tensors, if the recording reaches the end.
         self._applied: dict[int, StageInputs] = {}  # By position.
         self._done: dict[Bundle, set[int]] = {bundle: set() for bundle in layout.bundles}
         self._for_rows: list[tuple[Any, ...]] = []  # The stages that sparse leaves have not taken.
         self._measured: dict[int, Sequence[Tensor]] = {}
-        self._by_leaf: list[
-            Tensor
-        ] = []  # What may differ between leaves with equal hyperparameters.
+        # These may differ between leaves that have equal hyperparameters.
+        self._by_leaf: list[Tensor] = []
         self._masked: dict[Tensor | None, Tensor] = {}
         with in_isolation(), self.tracer:
             self._given = given = given.mapped(self.tracer.input)
             self.inputs = self.tracer.nodes_of(given.flat())
+            self.has_grad = self.tracer.nodes_of(given.has_grad)
             self._by_leaf += [tensor for tensor in given.flat()[1:] if tensor.ndim]
             self._jobs = JobMaker(layout, mode, self._dense_only(given.has_grad))
             with contextlib.suppress(_Unforeseeable):
@@ -202,12 +174,12 @@ class Recording:
         writes: frozenset[Output],
         *last: StageInputs,
     ) -> Jobs:
-        return [
-            self._jobs.job(
-                b, [*[self._applied[at] for at in self._waiting(b)], *last], returns, writes
-            )
-            for b in bundles
-        ]
+        waiting = {b: [*map(self._applied.__getitem__, self._waiting(b)), *last] for b in bundles}
+        return [self._jobs.job(*each, returns, writes, self._is_stale) for each in waiting.items()]
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._mode.stale_after is not None and len(self.passes) >= self._mode.stale_after
 
     def _advance(self, bundles: Sequence[Bundle], keeps_state: bool) -> None:
         """Replace these bundles' gradients by their updates after the waiting stages."""
@@ -221,7 +193,8 @@ class Recording:
         return any(bundle.stages[at].formula.way in ways for at in self._waiting(bundle))
 
     def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
-        graph = self._formulas[stage.position][0].scalar_hook(hook, values)
+        formula = self._formulas[stage.position][0]
+        graph = None if self._is_stale else formula.scalar_hook(hook, values)
         if graph is None:
             found = self._pass(Worker.call_hook, stage.position, hook, values, guess=None)
         else:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from .._rule.tracing import ancestors, as_function, nodes_in, subgraph
 from .._step.program import Outcome
-from .backends.lowering import with_torch_functions
+from .backends.overhead import with_torch_functions
 from .backends.sections import Path
 from .compiler import Compiled
 from .kernel import piece_of
@@ -72,7 +72,7 @@ class _ScalarWork:
 class Script:
     """The passes of a recording, from the first one that the step has not yet made."""
 
-    def __init__(self, recording: Recording, start: int, has_grad: bool) -> None:
+    def __init__(self, recording: Recording, start: int) -> None:
         self._inputs, self._constants = recording.inputs, recording.tracer.constants
         self._passes, report = recording.passes, recording.report
         self._report_keys = [] if report is None else [*report.outcome, report.upcoming]
@@ -83,7 +83,7 @@ class Script:
         for nodes in wanted:
             operations.append(ancestors(nodes, known))
             known.update(operations[-1])
-        fixed, later = {*self._constants, *self._inputs[1 : 1 + has_grad]}, set[Node]()
+        fixed, later = {*self._constants, *nodes_in(recording.has_grad)}, set[Node]()
         self._work: list[_ScalarWork] = []
         for own, nodes in zip(operations[::-1], wanted[::-1], strict=True):
             later.update(nodes)
@@ -97,8 +97,8 @@ class Script:
     ) -> Report | None:
         """Make the passes, and add their answers to `answers`.
 
-        It returns `None` after an answer that the recording did not foresee. The step must then go
-        on with another script.
+        It returns `None` after a pass that did what the recording had not foreseen. The step must
+        then go on with another script.
         """
         values = dict(zip(self._inputs, inputs, strict=True))
         values.update(constants or self._constants)
@@ -113,7 +113,11 @@ class Script:
                 values.update(zip(work.outputs, outputs, strict=True))
             answer = method(worker, *map_arg(arguments, values.__getitem__)) or {}
             answers.append(answer)
-            if expected is None or expected.keys() != answer.keys():
+            if (
+                expected is None
+                or expected.keys() != answer.keys()
+                or worker.has_made_stale(method)
+            ):
                 return None
             values.update(zip(expected.values(), answer.values(), strict=True))
         return self._report_of([values[node] for node in self._reported])

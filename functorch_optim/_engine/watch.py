@@ -46,9 +46,8 @@ class Watch:
         when_freed: Callable[[], None],
     ) -> None:
         self._sharded = sharded
-        method = weakref.WeakMethod(
-            when_freed
-        )  # Otherwise the engine would wait for the collector.
+        # With a strong reference, the engine would be freed only by the garbage collector.
+        method = weakref.WeakMethod(when_freed)
 
         def freed(_: object) -> None:
             if (call := method()) is not None:

@@ -20,6 +20,7 @@ from .backends.sections import Path
 from .backup import Backup
 from .blocks import Grads
 from .bundles import Bundle
+from .gradients import Loaded
 from .hypers import HyperVector
 from .jobs import Job, Jobs, sums_of
 from .kernel import Buffers, Piece, Result
@@ -40,11 +41,11 @@ class PlainInputs(NamedTuple):
 class StepContext(NamedTuple):
     """What only some passes need besides the pieces. A step as one graph has none of those."""
 
-    grads: Grads
+    loaded: Loaded
     plain: PlainInputs
     hypers: HyperVector
     backup: Backup | None  # Only SAM's first pass has one. It saves the weights there.
-    sparse: SparseStep | None
+    changed: Callable[[], bool]  # Whether a variable of some graph has changed.
 
 
 class Worker:
@@ -54,22 +55,23 @@ class Worker:
     a pass are made ready first, and then made back to back.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        fastest: Path,
-        pieces: Pieces,
-        context: Any = None,
-    ) -> None:
+    def __init__(self, layout: Layout, fastest: Path, pieces: Pieces, context: Any = None) -> None:
         self.layout, self.fastest, self.pieces = layout, fastest, pieces
         self._context: StepContext = context
-        self._grads = context and context.grads
+        self._grads: Grads = context.loaded.grads if context else []
+        self._sparse: SparseStep | None = context.loaded.sparse if context else None
         self._buffers: Buffers = {}
         self._state_writes: list[Callable[[], object]] = []  # Of the stages that have run already.
         self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
-        self.values: list[
-            Mapping[Any, Tensor]
-        ] = []  # All scalars of the step, which a CUDA graph would read.
+        # These are all scalars of the step, which a CUDA graph would read.
+        self.values: list[Mapping[Any, Tensor]] = []
+
+    def has_made_stale(self, method: Callable[..., Any]) -> bool:
+        """Whether this pass has run a user's Python, and that has changed a graph's variable."""
+        ran_python = method is Worker.call_plain or (
+            method is Worker.advance and self.layout.in_order
+        )
+        return ran_python and self._context.changed()
 
     def _calls(self, job: Job, table: Tensor, buffers: Buffers | None) -> tuple[Any, list[Any]]:
         """The batches of the pieces that are present, and the call for each."""
@@ -132,8 +134,8 @@ class Worker:
     def finish(self, jobs: Jobs, hypers: Tensor, counts: Mapping[str, Tensor]) -> None:
         """Write the state and the weights. `counts` are the new ones, for torch's fused kernels."""
         calls, context = self._state_writes, self._context
-        if context and context.sparse is not None and context.backup is None:
-            context.sparse.catch_up()  # If a rule raises, nothing has been written yet.
+        if self._sparse is not None and context.backup is None:
+            self._sparse.catch_up()  # If a rule raises, nothing has been written yet.
         for key, new in counts.items():
             self.layout.fused_counts[key].copy_(new)
         for job, table in jobs:
@@ -188,10 +190,10 @@ class Worker:
         return StageInputs(self.layout.plan.stages[position], *rest)
 
     def apply_to_rows(self, stages: Sequence[tuple[Any, ...]]) -> None:
-        assert self._context.sparse is not None
+        assert self._sparse is not None
         for own in stages:
-            self._context.sparse.executor.apply(self._stage_inputs(*own))
+            self._sparse.executor.apply(self._stage_inputs(*own))
 
     def measure_rows(self, stage: tuple[Any, ...]) -> dict[int, Tensor]:
-        assert self._context.sparse is not None
-        return dict(enumerate(self._context.sparse.executor.measure(self._stage_inputs(*stage))))
+        assert self._sparse is not None
+        return dict(enumerate(self._sparse.executor.measure(self._stage_inputs(*stage))))

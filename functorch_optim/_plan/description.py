@@ -96,7 +96,7 @@ class Description:
         below = [*self._totals(), *self.states], self._stage_lines()
         totals, ways = ("<br>".join(map(html.escape, lines)) for lines in below)
         return (
-            '<div class="tex2jax_ignore mathjax_ignore">'  # a $ in a name is not a formula
+            '<div class="tex2jax_ignore mathjax_ignore">'  # A $ in a name is not a formula.
             f"<table><thead>{row('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
             f"<p>{totals}</p><p style='white-space:pre-wrap'>{ways}</p></div>"
         )

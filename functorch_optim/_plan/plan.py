@@ -72,7 +72,7 @@ class Plan:
         self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()
         self.main_pass = tuple([stage for stage in self.stages if not has_role(stage.rule, Ascent)])
         self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
-        self.rates_of: dict[int, dict[str, int]] = {}  # the same by the stage's position
+        self.rates_of: dict[int, dict[str, int]] = {}  # It has the same, by the stage's position.
         for key, (position, leaf) in self.rate_metrics.items():
             self.rates_of.setdefault(position, {})[key] = leaf
         self.state_shapes = self._state_shapes()

@@ -52,7 +52,7 @@ class TreeRule(Checked, Composite):
     state_key: ClassVar[str | None] = None
     """The key of its state in the chain's, if not the name of the class."""
 
-    if TYPE_CHECKING:  # mypy writes no __init__ for a dataclass without fields
+    if TYPE_CHECKING:  # Otherwise mypy sees no __init__ in a dataclass without fields.
 
         def __init__(self) -> None: ...
 

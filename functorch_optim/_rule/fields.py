@@ -127,7 +127,7 @@ class Field(NamedTuple):
 
     kind: Any  # HYPERPARAMETER, MASK, a tuple of allowed values, or else the annotated type
     bounds: Range = Range()
-    items: tuple["Field", ...] = ()  # of a tuple of fixed length, such as `betas`
+    items: tuple["Field", ...] = ()  # Only a tuple of fixed length, such as `betas`, has items.
     optional: bool = False
     traits: Traits = _NO_TRAITS
 
@@ -207,7 +207,8 @@ def checked(where: str, value: Any, field: Field) -> Any:
         if not is_tree(value):
             return checked_hyper(where, value, field.bounds)
         for name, leaf in by_name(value, where).items():
-            if leaf is not None:  # as the params may have there; the plan refuses it for a leaf
+            # The params may have `None` there too. For a real leaf, the plan refuses it.
+            if leaf is not None:
                 checked_hyper(f"{where} at {name!r}", leaf, field.bounds)
     elif field.kind == float | Tensor and not isinstance(value, Tensor):
         return _checked_number(where, value, field.bounds)
@@ -240,7 +241,7 @@ def _checked_number(where: str, value: Any, bounds: Range) -> Any:
         hint = " Convert text with float()." if isinstance(value, str) else ""
         raise ValueError(f"{where} must be a number, but is {value!r}.{hint}")
     if type(value) not in (int, float):
-        value = float(value)  # a NumPy scalar would not load with weights_only=True
+        value = float(value)  # A NumPy scalar would not load with weights_only=True.
     if value not in bounds:
         raise ValueError(f"{where} must be in {bounds}, but is {value!r}.")
     return value
@@ -257,7 +258,7 @@ class Checked:
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
-            keep_whole(type(self))  # a user's class, which is a dataclass only by now
+            keep_whole(type(self))  # A user's class has only now become a dataclass.
         for name, field in self._fields.items():
             value = checked(f"{type(self).__name__}: {name}", getattr(self, name), field)
             object.__setattr__(self, name, value)

@@ -67,6 +67,9 @@ class LeafFormula:
     def is_stacked(self) -> bool:
         return self.rule.takes_stacks and self.way is Way.WHOLE
 
+    def as_python(self, rule: Rule) -> "LeafFormula":
+        return LeafFormula(rule, self.way, self.reason, needs_python=True)
+
     def reads(self, hook: str, scalar: str) -> bool:
         return not self.graphs or f"s.{scalar}" in self.graphs[hook].inputs
 

@@ -18,7 +18,7 @@ Role: TypeAlias = (
     Literal["optimizer", "decay", "rate", "weights", "ascent", "gate", "rounding", "comparison"]
     | None
 )
-INCOMING = "incoming"  # where a comparison finds the earlier update in its `state`
+INCOMING = "incoming"  # A comparison finds the earlier update under this key of its `state`.
 
 _READ_FROM_SCALARS: Any = Unavailable(
     "A rule read a hyperparameter from `self`, which misses schedules, groups and schedulers. "
@@ -110,7 +110,7 @@ class Rule(Checked, GradientTransformation):
     # Only guesses that change no update rest on this: the order checks, and an unknown shape.
     _is_builtin: ClassVar[bool] = True
 
-    if TYPE_CHECKING:  # mypy writes no __init__ for a dataclass without fields
+    if TYPE_CHECKING:  # Otherwise mypy sees no __init__ in a dataclass without fields.
 
         def __init__(self) -> None: ...
 

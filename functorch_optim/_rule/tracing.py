@@ -16,6 +16,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from .._compat.autocast import without_autocast
 from .._compat.torch_private import (
     TorchDispatchMode,
     outside_transforms,
@@ -240,8 +241,8 @@ def trace(function: Callable[[Tracer], Any], device: torch.device, lenient: bool
     function did this once, and must not be run.
     """
     tracer, questions = Tracer() if lenient else _PureTracer(), _Questions()
-    kind = "cpu" if device.type == "meta" else device.type
-    with in_isolation(), torch.autocast(kind, enabled=False), torch.random.fork_rng(devices=[]):
+    types = ["cpu" if device.type == "meta" else device.type]
+    with in_isolation(), without_autocast(types), torch.random.fork_rng(devices=[]):
         try:
             with tracer, questions:
                 outputs = function(tracer)

@@ -29,8 +29,8 @@ class StageInputs(NamedTuple):
 
     stage: Stage
     values: Values
-    on: Tensor | None  # where the state advances, and where terms count in sums
-    passes: Tensor | None  # where the update goes on to the next stage; elsewhere that gets zeros
+    on: Tensor | None  # Where this is true, the state advances and terms count in sums.
+    passes: Tensor | None  # Where this is false, the next stage gets zeros.
 
 
 class Executor(Protocol):
@@ -39,35 +39,35 @@ class Executor(Protocol):
     def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
         """What the rule's `prepare` or `scalars` returns."""
 
-    def measure(self, visit: StageInputs) -> Sequence[Tensor]:
+    def measure(self, given: StageInputs) -> Sequence[Tensor]:
         """The rule's sums."""
 
-    def apply(self, visit: StageInputs) -> None:
+    def apply(self, given: StageInputs) -> None:
         """Replace the updates by those of the rule."""
 
-    def call(self, visit: StageInputs, tree_on: Tensor | None) -> Tensor | None:
+    def call(self, given: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         """Call plain functions. If they return `None` for some leaves, say which ones remain."""
 
 
 class Inputs(NamedTuple):
     """What a pass reads besides the leaves' tensors."""
 
-    hypers: Sequence[Values]  # for each stage
-    scalars: Mapping[str, Tensor]  # the scalar state
+    hypers: Sequence[Values]  # There is one entry for each stage.
+    scalars: Mapping[str, Tensor]  # This is the scalar state.
     has_grad: Tensor | None
-    was_open: Mapping[int, Tensor]  # for each gate before the ascent: its answer in the first pass
-    streams: Tensor | None  # what `Plan.leaf_streams` gives
-    due: Tensor | None = None  # whether the ascent acts
-    only: Tensor | None = None  # the leaves that this pass takes, if other passes take the rest
+    was_open: Mapping[int, Tensor]  # These are the gates' answers in SAM's first pass.
+    streams: Tensor | None  # `Plan.leaf_streams` gives these.
+    due: Tensor | None = None  # True if the ascent acts at this step.
+    only: Tensor | None = None  # If other passes take some leaves, this marks the rest.
     loss: Tensor | None = None
 
 
 class Outcome(NamedTuple):
     """What a pass finds besides the leaves' tensors."""
 
-    scalars: Values  # the scalar state that changed
-    opened: dict[int, Tensor]  # each gate's own answer, by its position
-    rates: dict[int, Tensor]  # by position, the `lr` of the rules that work out their own
+    scalars: Values  # This is the scalar state that has changed.
+    opened: dict[int, Tensor]  # Each gate's own answer is under its position.
+    rates: dict[int, Tensor]  # A rule that works out its own `lr` has it under its position.
 
 
 def run(
@@ -77,7 +77,7 @@ def run(
     scalars, dtype = inputs.scalars, scalar_dtype(plan.device)
     outcome = Outcome({COUNT: scalars[COUNT] + 1} if COUNT in scalars else {}, {}, {})
     flow = _Flow(inputs.has_grad)
-    roundings: list[StageInputs] = []  # they wait for the last pass, as they move others' state
+    roundings: list[StageInputs] = []  # They wait for the last pass, as they move others' state.
     for stage in stages:
         rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
         values = _random_key(plan, stage, inputs, dtype)
@@ -102,7 +102,7 @@ def run(
         has_scalars = type(rule).scalars is not Rule.scalars
         computed = executor.scalars(stage, "scalars", values) if has_scalars else {}
         values.update(computed)
-        for name in rule.branch_scalars:  # a skipped step needs none of the costly work
+        for name in rule.branch_scalars:  # A skipped step needs none of the costly work.
             values[name] = _and(on, getattr(Scalars(values), name) > 0).to(dtype)
 
         if not rule.needs_grad and "has_grad" in computed:
@@ -115,14 +115,14 @@ def run(
             flow.add_gate(stage.opens, _and(tree_on, opened))
             passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
             outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
-        visit = StageInputs(stage, values, on, passes)
-        (roundings.append if stage.position in plan.roundings else executor.apply)(visit)
+        given = StageInputs(stage, values, on, passes)
+        (roundings.append if stage.position in plan.roundings else executor.apply)(given)
 
-        _note_scalars(visit, computed, scalars, tree_on, outcome)
+        _note_scalars(given, computed, scalars, tree_on, outcome)
         for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
             outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
-    for visit in roundings:
-        executor.apply(visit)
+    for given in roundings:
+        executor.apply(given)
     return outcome
 
 
@@ -135,7 +135,7 @@ class _Flow:
 
     def set_has_grad(self, has_grad: Tensor | None) -> None:
         self.has_grad = has_grad
-        self._on: dict[int, Tensor] = {}  # one tensor for all stages of a gate, to be read once
+        self._on: dict[int, Tensor] = {}  # A gate's stages share one tensor, to be read once.
 
     def add_gate(self, gate: int, is_open: Tensor) -> None:
         self._gates[gate] = is_open
@@ -189,17 +189,17 @@ def _opened(gate: Stage, computed: Values, values: Values) -> Tensor:
 
 
 def _note_scalars(
-    visit: StageInputs,
+    given: StageInputs,
     computed: Values,
     scalars: Mapping[str, Tensor],
     tree_on: Tensor | None,
     outcome: Outcome,
 ) -> None:
-    stage = visit.stage
+    stage = given.stage
     for name in stage.rule.leaf_scalars:
         if name in computed:
             key = stage.vector_key(name)
-            outcome.scalars[key] = _next(computed[name], scalars[key], visit.on)
+            outcome.scalars[key] = _next(computed[name], scalars[key], given.on)
     for name in stage.rule.init_tree_scalars():
         if name in computed:
             key, new = stage.tree_key(name), of_leaf(computed[name], _first_member(stage))

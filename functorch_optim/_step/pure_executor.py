@@ -22,7 +22,7 @@ from .program import StageInputs, of_leaf
 
 
 def _are_few(members: Sized, count: int) -> bool:
-    """Whether to visit only the members: with many parts, no stage can afford all leaves."""
+    """Whether to go through only the members: with many parts, no stage can afford all leaves."""
     return count > 8 * (len(members) + 4)
 
 
@@ -44,15 +44,15 @@ def _entries(vector: Tensor, stage: Stage) -> Any:
 
 
 class _ByLeaf:
-    """A visit's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
+    """A stage's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
 
-    def __init__(self, visit: StageInputs, count: int) -> None:
-        self.stage, self.values = visit.stage, visit.values
-        self.on = None if visit.on is None else _entries(visit.on.expand(count), self.stage)
+    def __init__(self, given: StageInputs, count: int) -> None:
+        self.stage, self.values = given.stage, given.values
+        self.on = None if given.on is None else _entries(given.on.expand(count), self.stage)
         self.passes = self.on
-        if visit.passes is not visit.on:
+        if given.passes is not given.on:
             self.passes = (
-                None if visit.passes is None else _entries(visit.passes.expand(count), self.stage)
+                None if given.passes is None else _entries(given.passes.expand(count), self.stage)
             )
         self._views: dict[tuple[torch.dtype, torch.device], _LeafScalars] = {}
 
@@ -117,7 +117,7 @@ class PureExecutor:
         if plan.runs_without_grads and not (only or all(present)):
             self.has_grad = torch.tensor(present, device=plan.device)
             self.updates = plan.without_frozen(self.filled())
-        self._visited = [update is not None for update in self.updates]
+        self._stepped = [update is not None for update in self.updates]
 
     def filled(self) -> list[Tensor]:
         """The updates, with zeros for the leaves that are skipped."""
@@ -129,9 +129,9 @@ class PureExecutor:
         ]
 
     def _arguments(
-        self, visit: _ByLeaf, leaf: int, grad: Tensor
+        self, given: _ByLeaf, leaf: int, grad: Tensor
     ) -> tuple[Tensor, LeafState, Any, Scalars]:
-        plan, stage = self._plan, visit.stage
+        plan, stage = self._plan, given.stage
         rule, state, param = stage.rule, {}, self._params[leaf]
         for key in plan.state_specs(stage, leaf):
             state[key] = self.state[stage.prefix + key][plan.leaves.names[leaf]]
@@ -146,14 +146,14 @@ class PureExecutor:
             param = promote(param)
             if (residual := plan.residual_key(stage, leaf, self._params[leaf].dtype)) is not None:
                 param = param + self.state[residual][plan.leaves.names[leaf]]
-        return grad, state, param, visit.view(leaf, grad)
+        return grad, state, param, given.view(leaf, grad)
 
     def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
         return call_scalar_hook(stage.variants[0], hook, values)
 
-    def measure(self, visit: StageInputs) -> list[Tensor]:
+    def measure(self, given: StageInputs) -> list[Tensor]:
         self.catch_up()
-        stage, device, by_leaf = visit.stage, self._plan.device, _ByLeaf(visit, len(self.updates))
+        stage, device, by_leaf = given.stage, self._plan.device, _ByLeaf(given, len(self.updates))
         table: list[dict[int, Tensor]] = [{} for _ in stage.rule.sums]
         for i in stage.member_leaves():
             if (grad := self.updates[i]) is not None:
@@ -174,26 +174,26 @@ class PureExecutor:
         totals = [list(row.values()) or [initial_scalar(0.0, device)] for row in table]
         return [torch.stack(own).sum(dtype=dtype) for own in totals]
 
-    def apply(self, visit: StageInputs) -> None:
-        if visit.stage.members:
-            self._waiting.append(_ByLeaf(visit, len(self.updates)))
+    def apply(self, given: StageInputs) -> None:
+        if given.stage.members:
+            self._waiting.append(_ByLeaf(given, len(self.updates)))
 
     def catch_up(self, leaves: Sequence[int] | None = None) -> None:
         """Run the waiting stages, on all leaves or on the only ones whose result is needed."""
         waiting, self._waiting = self._waiting, []
-        visits: dict[int, list[_ByLeaf]] = {}
-        for visit in waiting:
-            for i in visit.stage.members:
-                visits.setdefault(i, []).append(visit)
-        for i in sorted(visits) if leaves is None else leaves:
-            for visit in visits.get(i, ()):
+        pending: dict[int, list[_ByLeaf]] = {}
+        for given in waiting:
+            for i in given.stage.members:
+                pending.setdefault(i, []).append(given)
+        for i in sorted(pending) if leaves is None else leaves:
+            for given in pending.get(i, ()):
                 if (grad := self.updates[i]) is not None:
-                    self.updates[i] = _or_zero(visit.passes, i, self._advance(visit, i, grad))
+                    self.updates[i] = _or_zero(given.passes, i, self._advance(given, i, grad))
 
-    def _advance(self, visit: _ByLeaf, leaf: int, grad: Tensor) -> Tensor:
-        plan, stage = self._plan, visit.stage
-        rule, arguments = stage.rule_for(leaf), self._arguments(visit, leaf, grad)
-        on = None if visit.on is None else visit.on[leaf].to(grad.device)
+    def _advance(self, given: _ByLeaf, leaf: int, grad: Tensor) -> Tensor:
+        plan, stage = self._plan, given.stage
+        rule, arguments = stage.rule_for(leaf), self._arguments(given, leaf, grad)
+        on = None if given.on is None else given.on[leaf].to(grad.device)
         if stage.remembers is not None:
             self._remembered[stage.remembers, leaf] = grad
         if stage.position in plan.drawing:
@@ -221,18 +221,18 @@ class PureExecutor:
             else:
                 self.state[stage.prefix + key][leaves.names[leaf]] = kept
 
-    def call(self, visit: StageInputs, tree_on: Tensor | None) -> Tensor | None:
+    def call(self, given: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         self.catch_up()
-        plan, stage = self._plan, visit.stage
+        plan, stage = self._plan, given.stage
         leaves, key = plan.leaves, stage.plain_key
         params = leaves.tensors if self._has_params else None
-        old, keys = self.state.get(key, ()), visit.values.get(RANDOM_KEY)
+        old, keys = self.state.get(key, ()), given.values.get(RANDOM_KEY)
         updates, state = call_compressed(
             stage, leaves, self.filled(), old, params, self._extras, tree_on, keys
         )
         if key in self.state:
             self.state[key] = state
-        self.updates, remaining = after_plain(plan, self.updates, updates, visit.on)
+        self.updates, remaining = after_plain(plan, self.updates, updates, given.on)
         return remaining
 
     def write_scalars(self, changed: Values) -> None:
@@ -243,7 +243,7 @@ class PureExecutor:
                 if stage.vector_key(name) in changed:
                     values = _entries(changed[stage.vector_key(name)], stage)
                     for i in stage.member_leaves():
-                        if self._visited[i]:
+                        if self._stepped[i]:
                             self.state[stage.prefix + name][names[i]] = values[i]
 
 

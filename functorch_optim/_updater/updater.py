@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from .._adapter.draft import params_of
 from .._adapter.optimizer import (
     Optimizer,
     has_sam,
@@ -20,6 +19,7 @@ from .._adapter.optimizer import (
     unwrapped,
 )
 from .._adapter.replay import MicroBatches, unsynced
+from .._adapter.ungrouped import params_of
 from .._compat.late_binding import EarlyBound
 from .._plan.builder import stages_without_leaves
 from .._rule.roles import Ascent, has_role

@@ -144,7 +144,7 @@ def _apply_arguments(optimizer: Optimizer, args: TrainingArguments, decayed: set
         name for name in adams if getattr(args, name) != getattr(TrainingArguments, name)
     ]:
         warnings.warn(f"ChainTrainer does not read {unread[0]}. Set it in the chain.", stacklevel=2)
-    declared = [item for named in reader.draft.builder.declared for item in named.items()]
+    declared = [item for named in reader.ungrouped.builder.declared for item in named.items()]
     stated = {name for name, values in declared if "weight_decay" in values}
     for group in optimizer.param_groups:
         group["lr"] = args.learning_rate * (group["lr"] / base["lr"])

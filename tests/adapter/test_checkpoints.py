@@ -30,6 +30,7 @@ SCHEDULE = fo.warmup_cosine_decay_schedule(0.0, 0.05, 3, 12)
     ("form", "dtype"), [("compiled step", torch.float32), ("compiled adapter", torch.bfloat16)]
 )
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_a_compiled_resume_is_bit_for_bit(form, dtype):
     params, tx = (
         random_params({"a.weight": (5, 3), "a.bias": (5,), "big.weight": LARGE}, dtype),
@@ -224,3 +225,14 @@ def test_a_checkpoint_of_format_1_still_continues(format_1, name, form):
         same_values(run.checkpoint()["state"], saved[form]["state"])
     else:
         close(run.step(times=5).params, saved["later"])
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float64, torch.bfloat16])
+def test_empty_parameters_among_packed_ones_are_saved(dtype):
+    kinds = [(1, torch.float32), (0, dtype)] * 5
+    params = [torch.nn.Parameter(torch.ones(size, dtype=own)) for size, own in kinds]
+    optimizer = fo.Optimizer(params, fo.adam())
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    same(through_a_file(optimizer.state_dict())["state"], optimizer.state_dict()["state"])

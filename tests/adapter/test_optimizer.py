@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler as schedulers
 import functorch_optim as fo
 
 from ..support import (
+    EAGER_AND_COMPILED,
     batch,
     cloned,
     close,
@@ -228,7 +229,7 @@ def test_hooks_fire_once_a_step_under_sam_and_around_checkpoints():
     ]
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", EAGER_AND_COMPILED)
 @pytest.mark.usefixtures("separate_kernels")
 def test_parameters_keep_their_memory_and_gradients_their_values(compiled):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 1024, 3)).to(

@@ -13,6 +13,7 @@ import functorch_optim as fo
 from ..catalogue import NAMES, runnable
 from ..own_rules import heavy_ball
 from ..support import (
+    EAGER_AND_COMPILED,
     LARGE,
     Run,
     batch,
@@ -58,7 +59,7 @@ def _swap(model, optimizer):
         model[i] = optimizer.param_groups[0]["params"][i] = nn.Parameter(model[i].detach().clone())
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", EAGER_AND_COMPILED)
 @pytest.mark.parametrize(
     ("act", "of_weights"),
     [

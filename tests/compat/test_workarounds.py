@@ -51,6 +51,7 @@ def test_a_function_is_called_with_its_variables_as_they_were():
     assert ([function() for function in bound], x) == ([0, 1, 2], 2)
 
 
+@pytest.mark.slow
 def test_compiled_a_rows_arithmetic_leaves_the_loop_over_its_elements():
     def code(kept):
         function = torch.compile(lambda x, rows: x * kept(1 / rows), dynamic=False)

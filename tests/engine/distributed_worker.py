@@ -3,8 +3,10 @@
 import functools
 import gc
 import itertools
+import types
 import weakref
 
+import optree
 import pytest
 import torch
 import torch.distributed as dist
@@ -180,6 +182,32 @@ def _a_users_elementwise_rule_runs_on_shards(folder):
     resumed(fsdp, fo.chain(mixed, fo.sgd(0.1)), folder)
 
 
+def _a_setting_may_switch_on_a_norm(folder):
+    settings = types.SimpleNamespace(normalize=False)
+
+    class late(fo.Rule):
+        def update_leaf(self, grad, state, param, s):
+            return (grad / grad.norm() if settings.normalize else grad), {}
+
+    def result(net, shared):
+        optimizer = fo.Optimizer(net, fo.chain(late(), fo.sgd(0.1)))
+        for t, settings.normalize in enumerate((False, True)):
+            found = train(net, optimizer, t, t + 1, shared)
+        return found
+
+    close(result(fsdp(model()), True), result(model(), False))
+
+
+def _stateless_functions_run_on_shards(folder):
+    for stateless in (
+        fo.stateless_with_tree_map(lambda update, param: update / 2 + param),
+        fo.stateless_with_tree_map(lambda update, param: update / update.norm()),
+        fo.stateless(lambda updates, params: optree.tree_map(torch.add, updates, params)),
+    ):
+        tx, net = fo.chain(stateless, fo.sgd(0.1)), fsdp(model())
+        close(train(net, fo.Optimizer(net, tx), 0, 2), alone(tx, 2))
+
+
 def _offloaded_state_is_what_the_engine_steps(folder):
     """A mesh that says "cpu:0" differs from its shards' device, as a GPU's does when offloaded."""
     mesh, tx = init_device_mesh("cpu", (2,)), headline(SCHEDULE)
@@ -187,7 +215,8 @@ def _offloaded_state_is_what_the_engine_steps(folder):
     optimizer = fo.Optimizer(net, tx)
 
     def offloaded(kind):
-        net[0].weight.device_mesh._device_type = kind
+        for param in net.parameters():  # DTensor's caches may give some another, equal mesh.
+            param.device_mesh._device_type = kind
 
     step = optimizer._adapter.prepare
 
@@ -374,6 +403,8 @@ SCENARIOS = {
             _parameters_may_be_swapped_for_shards,
             _a_model_may_be_only_partly_tensor_parallel,
             _a_users_elementwise_rule_runs_on_shards,
+            _a_setting_may_switch_on_a_norm,
+            _stateless_functions_run_on_shards,
             _six_bytes_on_shards_equal_one_process,
             _offloaded_scales_are_the_shards_themselves,
             _replicas_round_alike,

@@ -22,7 +22,7 @@ from functorch_optim._trees.shards import distributed_like
 
 from .. import own_rules as own
 from ..catalogue import in_six_bytes
-from ..matrices.test_interface import PLAIN, renewed_norm
+from ..rule.test_matrix_hooks import PLAIN, renewed_norm
 from ..support import batch, close, loss_of, random_params
 from .ranks import serve, whole_of
 
@@ -101,11 +101,16 @@ def _a_full_checkpoint_resumes(folder):
 def _collectives_are_batched_and_work_and_state_are_shared_out(folder):
     ranks, seen = dist.get_world_size(), []
     net = fsdp(model({f"w{i}": (8, 12) for i in range(32)}))
-    optimizer = fo.Optimizer(net, fo.chain(fo.clip_by_global_norm(1.0), fo.soap()))
+
+    class counted(fo.scale_by_soap):
+        def update_leaf(self, grad, state, param, s):
+            seen.append(1)
+            return fo.scale_by_soap.update_leaf(self, grad, state, param, s)
+
+    optimizer = fo.Optimizer(net, fo.chain(fo.clip_by_global_norm(1.0), counted(), fo.sgd(0.01)))
     trained(net, optimizer, range(2))
-    real = fo.scale_by_soap.update_leaf
-    with pytest.MonkeyPatch.context() as patch, torch.profiler.profile() as profile:
-        patch.setattr(fo.scale_by_soap, "update_leaf", lambda *x: seen.append(1) or real(*x))
+    seen.clear()
+    with torch.profiler.profile() as profile:
         optimizer.step()
     names = [event.name for event in profile.events() if event.name.startswith("gloo:")]
     batches = 32 // (ranks * gathered.LEAVES_A_RANK)

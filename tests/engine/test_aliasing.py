@@ -6,7 +6,17 @@ import torch
 import functorch_optim as fo
 
 from ..own_rules import heavy_ball
-from ..support import EAGER_FORMS, IN_PLACE_FORMS, LARGE, Run, close, random_params, same, trained
+from ..support import (
+    COMPILED_STEP,
+    EAGER_FORMS,
+    IN_PLACE_FORMS,
+    LARGE,
+    Run,
+    close,
+    random_params,
+    same,
+    trained,
+)
 
 pytestmark = pytest.mark.usefixtures("separate_kernels")
 MOMENTUM = fo.sgd(0.1, momentum=0.9)
@@ -35,7 +45,7 @@ def test_a_gradient_may_be_another_leafs_state(shape):
 
 
 @each_size
-@pytest.mark.parametrize("form", ["step", "compiled step"])
+@pytest.mark.parametrize("form", ["step", COMPILED_STEP])
 def test_a_gradient_may_be_a_negated_view(form, shape):
     def negated(params, t):
         grad = torch.complex(params["w"], params["w"].sin()).conj().imag
@@ -48,7 +58,7 @@ def test_a_gradient_may_be_a_negated_view(form, shape):
 
 
 @each_size
-@pytest.mark.parametrize("form", ["step", "compiled step"])
+@pytest.mark.parametrize("form", ["step", COMPILED_STEP])
 def test_a_gradient_may_be_an_efficient_zero(form, shape):
     flat = torch.func.grad(lambda params: params["w"].sgn().sum())
     params = random_params({"w": shape})

@@ -30,9 +30,12 @@ from ..support import (
 )
 
 DEVICE = torch.device(os.environ.get("FUNCTORCH_OPTIM_TEST_DEVICE", "cuda"))
-pytestmark = pytest.mark.skipif(
-    not torch.get_device_module(DEVICE).is_available(), reason="needs a CUDA device"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not torch.get_device_module(DEVICE).is_available(), reason="needs a CUDA device"
+    ),
+]
 only_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="has no meaning on a CPU")
 ROWS = layout.PACK_BELOW_ON_GPU // 128
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (ROWS + 1, 128), "2.weight": (128, ROWS)}

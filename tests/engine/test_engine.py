@@ -45,6 +45,7 @@ def two_threads():
 
 @pytest.mark.parametrize("one_graph", [False, True])
 @pytest.mark.usefixtures("two_threads")
+@pytest.mark.slow
 def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatch, one_graph):
     monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 6 * one_graph)
     monkeypatch.setattr(layout, "LEAVES_A_CALL", 3)  # four pieces: a full call, and one with spares
@@ -57,6 +58,7 @@ def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatc
         close(trained(form, tx, params, 30, sometimes_absent), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_follows_a_load_and_a_new_group():
     params, tx = random_params(), fo.adam(0.1)
     runs = [Run(form, tx, params).step(times=2) for form in ("adapter", "compiled adapter")]
@@ -87,6 +89,7 @@ def test_a_changing_rate_or_beta_compiles_nothing_new(monkeypatch, graphs, one_g
 
 
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_more_leaves_need_no_more_compiled_kernels(graphs):
     def shapes(count):
         return {

@@ -47,7 +47,7 @@ def described(kernel):
 def against_the_pure_update(name):
     """It returns the kernels that ran."""
     layout.PACK_BELOW_ON_GPU, layout.ONE_GRAPH_BLOCKS, layout.LEAVES_A_LAUNCH = 256, 0, 2
-    compiled._TYPICAL_SIZE, compiled._SPARE_SIZE = 1024, 256
+    compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 1024, 256
     tx = SAMPLES[name] if name in SAMPLES else runnable(name)
     rounds = name in ("int8", "bfloat16")
     # The interpreter has no arithmetic in bf16, and computes in float32 as a GPU does with fp16.

@@ -82,6 +82,7 @@ def test_a_rule_for_matrices_is_asked_only_about_real_leaves():
         by_column().init({"bias": torch.ones(3)})
 
 
+@pytest.mark.slow
 def test_state_without_axes_is_written_when_compiled():
     check_transformation(by_column(), random_params({"w": (3, 2)}), compile=True)
 

@@ -11,7 +11,7 @@ import functorch_optim as fo
 from functorch_optim.testing import check_transformation
 
 from .. import own_rules as own
-from ..support import IN_PLACE_FORMS, LARGE, Run, close, random_params, same, trained
+from ..support import COMPILED_STEP, IN_PLACE_FORMS, LARGE, Run, close, random_params, same, trained
 
 PARAMS = random_params({"z.weight": (5, 3), "a.bias": (70,), "large": LARGE, "gain": ()})
 # Each shape costs a whole-leaf rule one more compilation.
@@ -32,6 +32,7 @@ def test_it_keeps_the_contract(tx):
 
 
 @pytest.mark.parametrize("tx", own.DETERMINISTIC, ids=own.name_of)
+@pytest.mark.slow
 def test_it_keeps_the_contract_when_compiled(tx):
     params = PARAMS if tx in own.ELEMENTWISE else FEW
     check_transformation(fo.chain(tx, fo.sgd(0.1)), params, compile=True)
@@ -183,13 +184,15 @@ def test_an_elementwise_rule_is_packed_and_any_other_runs_once_a_leaf(form):
     assert _calls(form, elementwise=False) == 20
 
 
+@pytest.mark.slow
 def test_a_users_elementwise_rule_is_compiled_into_the_one_kernel(graphs):
     tx, params = fo.chain(own.soft_momentum(), fo.adamw()), random_params()
     close(trained("compiled step", tx, params), trained("pure", tx, params))
     assert len(graphs) == 1
 
 
-def test_compiled_falls_back_for_a_rule_that_dynamo_cannot_trace():
+@pytest.mark.slow
+def test_a_hook_that_disables_the_compiler_gives_the_pure_update_when_compiled():
     class untraceable(fo.Rule):
         @torch.compiler.disable
         def update_leaf(self, grad, state, param, s):
@@ -208,7 +211,7 @@ def test_a_rounding_inside_a_rule_is_kept(form):
     close(trained(form, tx, FEW), trained("pure", tx, FEW))
 
 
-@pytest.mark.parametrize("form", ["pure", "step", "compiled step"])
+@pytest.mark.parametrize("form", ["pure", "step", COMPILED_STEP])
 def test_rules_that_compare_equal_keep_their_own_values(form):
     @dataclasses.dataclass(frozen=True, eq=False)
     class multiply(fo.Rule):

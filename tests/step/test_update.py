@@ -12,6 +12,8 @@ import torch
 import functorch_optim as fo
 
 from ..support import (
+    COMPILED_ADAPTER,
+    COMPILED_STEP,
     EAGER_FORMS,
     Run,
     cloned,
@@ -218,7 +220,7 @@ def _blend(updates, state, params, *, share=0.5):
 BLEND = fo.GradientTransformation(_remember, _blend)
 
 
-@pytest.mark.parametrize("form", [*EAGER_FORMS, "compiled adapter"])
+@pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_ADAPTER])
 def test_plain_functions_run_and_resume_between_rules(form):
     params, buffer, last = (
         random_params(),
@@ -272,7 +274,7 @@ class swap(fo.Rule):
 
 
 @pytest.mark.usefixtures("separate_kernels")
-@pytest.mark.parametrize("form", [*EAGER_FORMS, "compiled step"])
+@pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_STEP])
 def test_a_users_rule_may_keep_the_old_weights(form):
     params = start = random_params({"small": (3,), "large": (40_000,)})
     before = dict.fromkeys(params, 0.0)

@@ -192,6 +192,7 @@ def test_a_resume_is_bit_for_bit_in_narrower_dtypes(name, dtype):
 
 @pytest.mark.parametrize("name", covering())
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_it_keeps_the_contract_when_compiled(name, request):
     tx = runnable(name)
     whole = not all(rule.elementwise for rule in rules_of(tx))

@@ -8,7 +8,17 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 import functorch_optim as fo
 
 from ..catalogue import OPTIMIZERS, runnable
-from ..support import EAGER_FORMS, FORMS, Run, close, random_params, torch_trained, trained, wavy
+from ..support import (
+    COMPILED_STEP,
+    EAGER_FORMS,
+    FORMS,
+    Run,
+    close,
+    random_params,
+    torch_trained,
+    trained,
+    wavy,
+)
 
 
 def _spike(params, t):
@@ -24,7 +34,7 @@ def test_one_finite_spike_leaves_the_weights_finite(name):
         )
 
 
-@pytest.mark.parametrize("form", ["step", "compiled step"])
+@pytest.mark.parametrize("form", ["step", COMPILED_STEP])
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop", "NAdam", "Adadelta", "RAdam"])
 @pytest.mark.usefixtures("separate_kernels")
 def test_after_a_spike_the_weights_are_those_of_torch_in_float64(name, form):

@@ -6,6 +6,8 @@ import torch
 import functorch_optim as fo
 
 from ..support import (
+    COMPILED_ADAPTER,
+    COMPILED_STEP,
     EAGER_FORMS,
     LARGE,
     Run,
@@ -90,7 +92,7 @@ def test_without_a_second_gradient_nothing_changes():
         same((params, state), (PARAMS, tx.init(PARAMS)))
 
 
-@pytest.mark.parametrize("form", ["step", "adapter", "compiled step", "compiled adapter"])
+@pytest.mark.parametrize("form", ["step", "adapter", COMPILED_STEP, COMPILED_ADAPTER])
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.usefixtures("separate_kernels")
 def test_an_interrupted_second_pass_leaves_the_weights_bit_for_bit(form, error):

@@ -6,6 +6,7 @@ import torch
 import functorch_optim as fo
 
 from ..support import (
+    COMPILED_ADAPTER,
     EAGER_FORMS,
     LARGE,
     Run,
@@ -65,7 +66,7 @@ def test_sam_before_multi_steps_is_sam_on_each_micro_batch(form):
     close(ours, {key: (moved[0][key] + moved[1][key]) / 2 for key in params})
 
 
-@pytest.mark.parametrize("form", [*EAGER_FORMS, "compiled adapter"])
+@pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_ADAPTER])
 @pytest.mark.parametrize(("bad", "bad_call"), [(torch.nan, 0), (torch.inf, 0), (-torch.inf, 1)])
 @pytest.mark.usefixtures("separate_kernels")
 def test_a_non_finite_step_is_skipped_whole_however_often(form, bad, bad_call):
@@ -155,7 +156,7 @@ def test_the_noises_seed_is_in_the_state():
     same(tx.update(zeros, {**tx.init(zeros), "noise_seed": torch.tensor(5)})[0], _noise(seed=5))
 
 
-@pytest.mark.parametrize("form", [*EAGER_FORMS, "compiled adapter"])
+@pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_ADAPTER])
 @pytest.mark.usefixtures("separate_kernels")
 def test_compensation_keeps_small_updates_to_bf16_weights(form):
     shapes = {"small": (3,), "large": LARGE} if "compiled" in form else {"small": (3,)}

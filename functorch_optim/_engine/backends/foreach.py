@@ -12,7 +12,8 @@ from ..._compat.torch_private import copy_all, foreach_operator, norms_of
 from ..._rule.numerics import lerp_by_products
 from ..._rule.tracing import as_function, aten, descendants
 from ..kernel import Batch, Kernel, KernelSpec, Piece, Result
-from .lowering import ADD_TO, COPY, alike, destinations, is_cast, is_leaf, kernel_graph
+from .lowering import alike, destinations, is_leaf, kernel_graph
+from .overhead import ADD_TO, COPY, is_cast
 
 _UNARY = {
     getattr(aten, name).default: name
@@ -55,7 +56,7 @@ def _lowered(
     for root in set(traced.sums) if all(squared) else ():
         widens = is_cast(root) and root.args[0] in operands[:1] and dtypes[0].itemsize < 4
         if widens and len(root.users) == 1:  # A norm casts by itself.
-            root.replace_all_uses_with(root.args[0])
+            root.replace_all_uses_with(root.all_input_nodes[0])
             graph.erase_node(root)
     own = [column for column, is_shared in zip(columns, shared, strict=True) if not is_shared]
     lists = descendants(graph, [*own, *operands])

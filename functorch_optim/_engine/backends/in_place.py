@@ -12,17 +12,8 @@ from torch.fx import Node
 from ..._rule.numerics import working_dtype
 from ..._rule.tracing import as_function, aten
 from ..kernel import Batch, Buffers, Call, Kernel, KernelSpec, Piece, Result, run_kernel
-from .lowering import (
-    ADD_TO,
-    COPY,
-    WITH_OUT,
-    KernelGraph,
-    alike,
-    destinations,
-    is_leaf,
-    kernel_graph,
-    with_torch_functions,
-)
+from .lowering import KernelGraph, alike, destinations, is_leaf, kernel_graph
+from .overhead import ADD_TO, COPY, WITH_OUT, with_torch_functions
 
 _SUMMED_AT_ONCE = 1 << 15  # A float32 sum over more values than this loses digits.
 _NORM_ROW = 1024
@@ -70,7 +61,7 @@ def _lowered(
             total = graph.call_function(_total, (terms, squared, working_dtype(dtypes[1])))
         totals.append(total)
     if totals:
-        graph.output_node().args = (Result(sums=totals),)  # type: ignore[assignment]
+        graph.output_node().args = (Result(sums=totals),)
     function = as_function(with_torch_functions(graph))
     return _Lowered(function, traced.constants, temporaries, reads_scalars)
 
@@ -146,22 +137,18 @@ class InPlaceKernel(Kernel):
                 known[numbers] = functools.partial(lowered.function, *columns, *numbers)
             return known[numbers]
 
+        keys, constants = spec.keys, lowered.constants
         common = function_for(None) if rows is None or table.ndim == 1 else None
-        return [
-            functools.partial(
-                _call_all,
-                [
-                    (
-                        common or function_for(piece.row),
-                        [*piece.operands(spec.keys), *lowered.constants, *own],
-                    )
-                    for piece, own in zip(batch, memory, strict=True)
-                ],
-            )
-            for batch, memory in zip(
-                batches, self._temporaries(lowered, batches, buffers), strict=True
-            )
-        ]
+        calls: list[Call] = []
+        for batch, memory in zip(
+            batches, self._temporaries(lowered, batches, buffers), strict=True
+        ):
+            ready = [
+                (common or function_for(piece.row), [*piece.operands(keys), *constants, *own])
+                for piece, own in zip(batch, memory, strict=True)
+            ]
+            calls.append(functools.partial(_call_all, ready))
+        return calls
 
     def _temporaries(
         self, lowered: _Lowered, batches: Sequence[Batch], buffers: Buffers | None

@@ -15,44 +15,11 @@ from ..._rule.graph_analysis import square_root_of
 from ..._rule.numerics import working_dtype
 from ..._rule.tracing import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
 from ..kernel import KernelSpec, compose, piece_of
+from .overhead import ADD_TO, COPY
 
-COPY, ADD_TO = aten.copy_.default, aten.add_.Tensor
 _SHAPE = torch.Size([2, 4])
 MayWrite: TypeAlias = Callable[[Node, Node], bool]
 """Whether a backend can have an operation write its result into the memory of another node."""
-
-# torch's function for an operator has half of its overhead. These also take `out=`.
-_OF_TENSORS = "add sub mul div lerp"
-_OTHERS = "addcmul addcdiv sqrt rsqrt reciprocal exp tanh neg abs sign maximum minimum clamp"
-WITH_OUT: dict[Any, Callable[..., Tensor]] = {
-    **{getattr(aten, name).Tensor: getattr(torch, name) for name in _OF_TENSORS.split()},
-    **{getattr(aten, name).default: getattr(torch, name) for name in _OTHERS.split()},
-    aten.where.self: torch.where,
-}
-_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
-    **WITH_OUT,
-    aten.cat.default: torch.cat,
-    aten.pow.Tensor_Tensor: torch.pow,
-    aten.rsub.Scalar: torch.rsub,
-    aten.rsub.Tensor: torch.rsub,
-    aten.select.int: torch.select,
-    aten.stack.default: torch.stack,
-    aten.sum.dim_IntList: torch.sum,
-}
-_METHODS = {ADD_TO: "add_", COPY: "copy_", aten.expand.default: "expand", aten.view.default: "view"}
-
-
-def is_cast(node: Node) -> bool:
-    return node.target is aten._to_copy.default and list(node.kwargs) == ["dtype"]
-
-
-def with_torch_functions(graph: Graph) -> Graph:
-    """Have the graph call torch's functions and methods in the place of the common operators."""
-    for node in graph.nodes:
-        if is_cast(node) or node.target in _METHODS:
-            node.op, node.target = "call_method", _METHODS.get(node.target, "to")
-        node.target = _FUNCTIONS.get(node.target, node.target)
-    return graph
 
 
 def is_leaf(node: Any) -> bool:

@@ -173,9 +173,7 @@ class TorchFused:
         results: Any = updates()
         grads = [result.update.contiguous() for result in results]
         params = [piece.state.get(TARGET, piece.param) for piece in batch]
-        if (
-            TARGET in batch[0].state
-        ):  # This undoes SAM's offset, while the weights are in the cache.
+        if TARGET in batch[0].state:  # This undoes SAM's offset while the weights are in the cache.
             copy_all(params, [piece.param for piece in batch])
         weights = params if params[0].dtype == self._dtype else cast_all(params, self._dtype)
         lists = [[piece.state[key] for piece in batch] if key else [] for key in self._keys]

@@ -9,7 +9,7 @@ import functorch_optim as fo
 from functorch_optim.config import from_config
 
 from ..support import EAGER_FORMS, Run, close, random_params, sometimes_absent, trained
-from .test_formulas import noise
+from .test_matrix_formulas import noise
 
 
 def direction(grad, **options):

@@ -9,7 +9,16 @@ from torch import nn
 
 import functorch_optim as fo
 
-from ..support import EAGER_FORMS, Run, close, random_params, same, torch_trained, trained
+from ..support import (
+    COMPILED_ADAPTER,
+    EAGER_FORMS,
+    Run,
+    close,
+    random_params,
+    same,
+    torch_trained,
+    trained,
+)
 
 every_form = pytest.mark.parametrize("form", EAGER_FORMS)
 
@@ -202,7 +211,7 @@ def test_a_nan_reaches_the_weights_or_is_skipped_but_raises_nowhere(name):
     same(trained("step", fo.apply_if_finite(tx), params, 6, gradient), expected)
 
 
-@pytest.mark.parametrize("form", [*EAGER_FORMS, "compiled adapter"])
+@pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_ADAPTER])
 @pytest.mark.parametrize(
     ("name", "function", "steps"),
     [("soap", "eigh", [0, 0]), ("soap", "qr", [4, 4, 8, 8]), ("galore", "svd", [0, 4, 8])],

@@ -1,4 +1,4 @@
-"""The toolbox, against real Optax in float64, and against its definitions."""
+"""Clipping, projections and other tools, against Optax in float64 and their definitions."""
 
 import functools
 import inspect
@@ -30,7 +30,7 @@ from ..support import (
     weights,
 )
 from ..test_docs import ROOT
-from ..transforms.test_against_optax import PARAMS, _optax_run, _to_jax, _to_torch
+from .test_against_optax import PARAMS, _optax_run, _to_jax, _to_torch
 
 OTHER = random_params({key: w.shape for key, w in PARAMS.items()}, seed=1)
 SCHEDULE = (0.125, 0.0625, 4)  # which float32 holds: Optax computes it in that

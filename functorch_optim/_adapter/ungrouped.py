@@ -1,4 +1,4 @@
-"""A chain laid over an optimizer's parameters, before the param groups have their say."""
+"""A chain laid over an optimizer's parameters, before the param groups set its values."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from .._rule.transformation import GradientTransformation
 from .._trees.leaves import Leaves, Members, check_tensor
 
 ParamGroup: TypeAlias = dict[str, Any]
-Names: TypeAlias = Mapping[Tensor, list[str]]  # each parameter's names in the module
-UNNAMED = "#"  # begins the name that a nameless parameter gets among named ones
+Names: TypeAlias = Mapping[Tensor, list[str]]  # These are each parameter's names in the module.
+UNNAMED = "#"  # This begins the name that a nameless parameter gets among named ones.
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _leaves(
     )
 
 
-class Draft:
+class UngroupedPlan:
     """The chain's stages over the groups' parameters, with the chain's own values.
 
     New param groups are made from it, and `GroupReader` turns it into a plan.
@@ -114,7 +114,7 @@ class Draft:
         rated = [stage.reach for stage in self.stages if "lr" in stage.group_keys()]
         unrated = within.difference(*rated)
         stages, lacks_one = [], not rated
-        for stage in self.stages:  # those that read the new weights must see its effect
+        for stage in self.stages:  # Stages that read the new weights must see its effect.
             if stage.rule.role in ("weights", "rounding") and (own := unrated & stage.reach):
                 stages += self.builder.stages(lr_multiplier(), own)
                 unrated, lacks_one = unrated - own, False

@@ -119,6 +119,7 @@ def test_blocks_and_draws_follow_the_flattened_order_in_any_layout(dtype):
 
 @pytest.mark.parametrize(("dtype", "ragged"), [(torch.int8, 1), (torch.bfloat16, 0)], ids=str)
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_six_bytes_when_compiled(dtype, ragged):
     tx = in_six_bytes(fo.adamw(2.0**-7), dtype)
     shapes = {"0.weight": (LARGE[0], LARGE[1] + ragged), "0.bias": (70,), "1.bias": (200,)}

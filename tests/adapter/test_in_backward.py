@@ -83,6 +83,7 @@ def test_large_leaves_a_scheduler_and_checkpointing(name):
     close(*both_ways(CHAINS[name], lambda: Model(reentrant=False), scheduler=scheduler), 1e-12)
 
 
+@pytest.mark.slow
 def test_when_compiled():
     tx = fo.chain(fo.sgd(RATE), fo.average_weights(0.5))
     close(both_ways(tx, network, compile=True)[0], both_ways(tx, network)[1])
@@ -199,6 +200,27 @@ def test_a_scaler_and_an_updater_that_needs_the_gradients_raise():
     scaler.scale(loss_of(model, batch(dtype=torch.float32))).backward()
     with pytest.raises(ValueError, match="GradScaler"):
         scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    "across",
+    [torch.mean, lambda x: x.flip(-1), lambda x: x.cumsum(-1), lambda x: x * 0 + x.numpy().max()],
+)
+def test_scalars_that_mix_the_leaves_sums_are_refused(across):
+    class equalize(fo.Rule):
+        sums, sums_per_leaf = ("squares",), True
+
+        def measure(self, grad, state, param, s):
+            return (grad * grad,)
+
+        def scalars(self, s):
+            return {"gain": (across(s.squares) / (s.squares + 1e-12)).sqrt()}
+
+        def update_leaf(self, grad, state, param, s):
+            return grad * s.gain, {}
+
+    with pytest.raises(ValueError, match="equalize"):
+        fo.Optimizer(network(), fo.chain(equalize(), fo.sgd(0.1)), step_in_backward=True)
 
 
 def test_plain_functions_are_refused():

@@ -11,7 +11,7 @@ from torch.func import functional_call, grad, vmap
 import functorch_optim as fo
 
 from ..support import batch, close, loss_of, network, same, weights
-from ..transforms.test_against_optax import PARAMS, _to_jax, _to_torch
+from .test_against_optax import PARAMS, _to_jax, _to_torch
 
 aggregate = fo.differentially_private_aggregate
 

@@ -283,6 +283,7 @@ def test_it_keeps_the_contract_among_other_stages(tx):
 
 
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_it_keeps_the_contract_when_compiled():
     check_transformation(fo.lbfgs(), {"w": start(), "b": start(2)}, compile=True)
 

@@ -9,7 +9,7 @@ import functorch_optim as fo
 from functorch_optim.testing import check_transformation
 
 from ..support import EAGER_FORMS, Run, close, random_params, same, trained
-from .test_compress_state import of_any_layout
+from ..wrappers.test_compress_state import of_any_layout
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -171,6 +171,7 @@ def test_a_users_rule_that_draws_is_fused_and_keeps_the_contract():
 
 
 @pytest.mark.usefixtures("separate_kernels")
+@pytest.mark.slow
 def test_an_anchor_and_a_remainder_when_compiled():
     params = {"w": torch.ones(70, dtype=torch.bfloat16)}
     for rounding in (fo.compensate_rounding(), fo.stochastic_rounding()):

@@ -88,12 +88,12 @@ class Pack:
         firsts: Mapping[int, int],
     ) -> None:
         """`firsts` are the positions at which the shards begin, if a stage draws."""
-        leaves = sorted(
-            leaves, key=lambda i: params[i].shape
-        )  # `Gatherer` likes runs of one shape.
+        # `Gatherer` copies a run of leaves of one shape in one call.
+        leaves = sorted(leaves, key=lambda i: params[i].shape)
         self.signature, self.leaves = signature, leaves
         sizes = [params[i].numel() for i in leaves]
         lengths = [-(-size // ROW) for size in sizes]
+        self._sizes_and_gaps = [n for size in sizes for n in (size, -size % ROW)]
         self._starts = [ROW * row for row in itertools.accumulate(lengths, initial=0)]
         self._dtype = working_dtype(signature.dtype)
         owner = [i for i, length in zip(leaves, lengths, strict=True) for _ in range(length)]
@@ -108,10 +108,8 @@ class Pack:
             starts = [first + n for first, size in spans for n in range(0, size, ROW)]
             self._extra[START] = _positions(starts, signature.device).view(-1, 1)
         # The number of partial sums of each leaf, and of each piece.
-        self.runs, self.partials = (
-            list(zip(leaves, lengths, strict=True)),
-            [len(owner)] if owner else [],
-        )
+        self.runs = list(zip(leaves, lengths, strict=True))
+        self.partials = [len(owner)] if owner else []
         self.release()
 
     def release(self) -> None:
@@ -130,14 +128,10 @@ class Pack:
 
     def split(self, packed: Tensor, chosen: Sequence[int] | None = None) -> list[Tensor]:
         """In a tensor like the pack, the views of all leaves, or of those at some places."""
-        flat, offset, views = packed.view(-1), int(packed.storage_offset()), []
+        flats, views = packed.view(-1).split_with_sizes(self._sizes_and_gaps)[::2], []
         for place in range(len(self.leaves)) if chosen is None else chosen:
-            start, param = self._starts[place], self._params[place]
-            if param.is_contiguous():
-                views.append(flat.as_strided(param.shape, param.stride(), offset + start))
-            else:
-                own = flat[start : start + param.numel()]
-                views.append(own.view(param.shape) if self._flattened else shaped_like(own, param))
+            flat, param = flats[place], self._params[place]
+            views.append(flat.view(param.shape) if self._flattened else shaped_like(flat, param))
         return views
 
     def bind(
@@ -195,10 +189,8 @@ class Pack:
             _copy_present(self.split(piece.grad), [grads[i] for i in self.leaves])
         if self._takes_leaves:
             chosen = [n for n, i in enumerate(self.leaves) if stepped is None or stepped[i]]
-            leaves, rows = (
-                [self.leaves[n] for n in chosen],
-                [self._starts[n] // ROW for n in chosen],
-            )
+            leaves = [self.leaves[n] for n in chosen]
+            rows = [self._starts[n] // ROW for n in chosen]
             split = functools.partial(self.split, chosen=chosen)
             piece = piece._replace(packed=PackedLeaves(leaves, split, rows))
         return [piece] if self.partials else []

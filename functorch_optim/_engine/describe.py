@@ -69,10 +69,8 @@ def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
     """For each way of each stage, its paths with their leaves, and what else runs as Python."""
     layout, hypers = executor.layout, executor.hypers
     counts = {key: initial_scalar(first, plan.device) for key, first in plan.tree_scalars.items()}
-    vector, notes = (
-        hypers.current(counts),
-        {s.position: list(_notes(s, executor)) for s in plan.stages},
-    )
+    vector = hypers.current(counts)
+    notes = {stage.position: list(_notes(stage, executor)) for stage in plan.stages}
     scalars_are_traced = not any(own[0].why_scalars_need_python() for own in executor.formulas)
     fastest = (
         Path.ONE_GRAPH if layout.fits_one_graph and scalars_are_traced else executor.fastest_path()

@@ -130,8 +130,9 @@ class Script:
                 operands += (own := (grad, param, *state.values()))
                 signature += () if bundle.packed else [(x.dtype, x.stride()) for x in own]
         if self._one_graph is None:
-            # Otherwise Inductor's Python would make a view for each column of each table.
-            self._one_graph = Compiled(self._whole_step(layout, pieces), force_pointwise_cat=True)
+            step, has_python = self._whole_step(layout, pieces), not layout.is_elementwise
+            # Without the option, Inductor's Python would make a view for each column of each table.
+            self._one_graph = Compiled(step, has_python, force_pointwise_cat=True)
         return self._report_of(self._one_graph.call(tuple(signature), operands)())
 
     def _report_of(self, results: Sequence[Tensor]) -> Report:

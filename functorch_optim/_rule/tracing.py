@@ -151,7 +151,9 @@ def subgraph(inputs: Iterable[Node], operations: Iterable[Node], outputs: Any) -
 
 def as_function(graph: Graph) -> Callable[..., Any]:
     """FX's Python code for the graph. A `GraphModule` would cost twice as much to make."""
-    code = graph.python_code("self")
+    code, returned = graph.python_code("self"), type(graph.output_node().args[0])
+    # If the graph returns a named tuple, torch 2.11 leaves its class out of the globals.
+    code.globals.setdefault(returned.__name__, returned)
     exec(code.src, code.globals)
     return functools.partial(code.globals["forward"], None)
 
@@ -167,9 +169,8 @@ class Traced:
         checks = [node for node in tracer.graph.nodes if not _has_tensors(node.meta["val"])]
         operations = ancestors([*nodes_in(outputs), *checks])
         used = {*nodes_in(outputs), *[n for node in operations for n in node.all_input_nodes]}
-        inputs, constants = (
-            [n for n in own if n in used] for own in (tracer.names, tracer.constants)
-        )
+        inputs = [node for node in tracer.names if node in used]
+        constants = [node for node in tracer.constants if node in used]
         self.graph = subgraph([*inputs, *constants], operations, outputs)
         *nodes, last = self.graph.nodes
         self.inputs = {tracer.names[old]: new for old, new in zip(inputs, nodes, strict=False)}

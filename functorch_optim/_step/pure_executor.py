@@ -159,10 +159,8 @@ class PureExecutor:
             if (grad := self.updates[i]) is not None:
                 rule, (_, state, param, s) = stage.rule_for(i), self._arguments(by_leaf, i, grad)
                 if stage.position in self._plan.drawing:
-                    stored_as, place = (
-                        self._plan.kept(stage, i).format,
-                        Positions(positions_in(grad)),
-                    )
+                    stored_as = self._plan.kept(stage, i).format
+                    place = Positions(positions_in(grad))
                     state, s = as_seen(rule, stored_as, grad, state, s, place)
                 measured = rule.measure(grad, state, param, s)
                 for row, terms in zip(table, measured, strict=True):

@@ -65,7 +65,7 @@ def like_mps(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("functorch_optim.") and vars(module).get("scalar_dtype") is real:
             monkeypatch.setattr(module, "scalar_dtype", scalar_dtype)
-    monkeypatch.setattr(layout, "tail_of", lambda plan, kind: None)
+    monkeypatch.setattr(layout, "fused_stages", lambda *arguments: None)
 
 
 def test_the_table_tells_an_operator_that_mps_lacks():

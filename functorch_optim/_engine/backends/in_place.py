@@ -86,10 +86,8 @@ def _use_numbers(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
                 tensor, column = product.args
                 if alike(tensor, product) and tensor not in overwritten:
                     keyword = "value" if node.target is aten.addcmul.default else "alpha"
-                    node.args, node.kwargs = (
-                        (args[0], tensor, *args[2:]),
-                        {keyword: numbers[column]},
-                    )
+                    node.args = args[0], tensor, *args[2:]
+                    node.kwargs = {keyword: numbers[column]}
                     graph.erase_node(product)
 
 

@@ -12,7 +12,8 @@ from torch.amp.autocast_mode import is_autocast_available
 def autocast_types(tensors: Iterable[Tensor]) -> list[str]:
     """The types of these tensors' devices that autocast can be turned on for."""
     names = dict.fromkeys([device.type for device in dict.fromkeys([x.device for x in tensors])])
-    return [name for name in names if is_autocast_available(name)]
+    # Dynamo 2.11 cannot trace the question, so it is not asked of the usual types.
+    return [name for name in names if name in ("cpu", "cuda") or is_autocast_available(name)]
 
 
 @contextlib.contextmanager

@@ -21,6 +21,14 @@ def past_vmap(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return result
 
 
+def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.view(dtype)`, for which `vmap` has no rule in torch 2.11."""
+    if torch.compiler.is_compiling() or not inside_func_transform():
+        return x.view(dtype)
+    with torch.no_grad():
+        return past_vmap(lambda x: x.view(dtype), x.detach())
+
+
 class _PastVmap(torch.autograd.Function):
     """It needs no backward pass, as it serves only while gradients are off."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.stacks import bitcast
 from .._rule import int8_blocks
 from .._rule.formats import format_for
 from .._rule.graph_analysis import made_from_weights
@@ -27,12 +28,12 @@ _WIDTH = int8_blocks.BLOCK + 4
 
 def _packed(values: Tensor, bits: Tensor | None) -> Tensor:
     codes, scales = int8_blocks.encoded(values, bits)
-    return torch.cat([int8_blocks.in_blocks(codes).to(torch.int8), scales.view(torch.int8)], 1)
+    return torch.cat([int8_blocks.in_blocks(codes).to(torch.int8), bitcast(scales, torch.int8)], 1)
 
 
 def _unpacked(packed: Tensor, like: Tensor) -> Tensor:
     codes, scales = torch.split(packed, [int8_blocks.BLOCK, 4], 1)
-    values = int8_blocks.decoded(codes, scales.reshape(-1).clone().view(torch.float32))
+    values = int8_blocks.decoded(codes, bitcast(scales.reshape(-1).clone(), torch.float32))
     return int8_blocks.shaped_like(values, like)
 
 

@@ -93,7 +93,8 @@ class TreeRule(Checked, Composite):
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
         members = both(within, select(getattr(self, "mask", None), builder.leaves))
-        marker = Rule()._with({"role": self.role})
+        marker = Rule()
+        object.__setattr__(marker, "role", self.role)
         return [Stage(marker, type(self).__name__, members, within, {}, _Hooks(self))]
 
 

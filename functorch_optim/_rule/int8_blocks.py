@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._compat.inductor import computed_once
+from .._compat.stacks import bitcast
 from .random_bits import BITS
 
 BLOCK = 64
@@ -47,7 +48,7 @@ def shaped_like(blocks: Tensor, like: Tensor) -> Tensor:
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """The values in float32."""
     header = _bits(scales.reshape(-1, 1))
-    mantissa, unit = (header >> _LAYOUT) & 7, (header & _EXPONENT).view(torch.float32)
+    mantissa, unit = (header >> _LAYOUT) & 7, bitcast(header & _EXPONENT, torch.float32)
     byte = in_blocks(codes).float().int()  # Inductor widens to int32 one value at a time
     size = byte & (255 - ((header >> 24) & 128))
     exponent = ((size >> mantissa) - 1).clamp(min=0)
@@ -81,7 +82,7 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
 
 
 def _bits(x: Tensor) -> Tensor:
-    return x.view(torch.int32)
+    return bitcast(x, torch.int32)
 
 
 def _layout(sizes: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,4 +97,4 @@ def _layout(sizes: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
     exponents = (256 - 128 * signed.int()) >> mantissa
     last_code = ((2 << mantissa) - 1).float() * (1 << (exponents - 2)).float()
     least = (largest / last_code * 2).clamp(min=torch.finfo(torch.float32).tiny)
-    return mantissa, (_bits(least) & _EXPONENT).view(torch.float32)
+    return mantissa, bitcast(_bits(least) & _EXPONENT, torch.float32)

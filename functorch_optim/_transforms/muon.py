@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from .._compat.stacks import past_vmap
 from .._rule.fields import Betas, Count, Fraction, NonNegative, PositiveCount, Range, Traits
@@ -20,7 +21,9 @@ from .adam import adamw
 from .descent import descend
 
 Iterations = Annotated[int, Range(at_least=0, below=100)]
-Adjustment = Literal["original", "match_rms_adamw"]
+Adjustment = TypeAliasType(
+    "Adjustment", Literal["original", "match_rms_adamw", "spectral_unclamped"]
+)
 # Param groups do not show these, because older distributed checkpoints have no such keys.
 BatchDims = Annotated[Count, Traits(listed=False)]
 Blocks = Annotated[tuple[PositiveCount, PositiveCount], Traits(listed=False)]
@@ -46,8 +49,9 @@ class scale_by_muon(Rule):
         ns_coefficients: `a`, `b` and `c`.
         eps: The smallest norm to divide by.
         ns_steps: The number of iterations.
-        adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), or by
-            `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`).
+        adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
+            `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`), or by `sqrt(rows / columns)`
+            (`"spectral_unclamped"`).
         batch_dims: How many leading axes of a leaf count separate matrices, such as experts.
         blocks: Into how many equal parts to cut a matrix's rows and its columns. Each block is
             treated by itself, so `(3, 1)` suits a `Linear` for queries, keys and values.
@@ -101,6 +105,8 @@ class scale_by_muon(Rule):
             x = x.reshape(*x.shape[:-2], down, rows, across, columns).transpose(-3, -2)
         if self.adjust_lr_fn == "match_rms_adamw":
             size = 0.2 * max(rows, columns) ** 0.5
+        elif self.adjust_lr_fn == "spectral_unclamped":
+            size = (rows / max(columns, 1)) ** 0.5
         else:
             size = (max(rows, columns) / max(columns, 1)) ** 0.5
         norm = torch.maximum(torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True), s.eps)
@@ -150,8 +156,9 @@ def muon(
         ns_coefficients: `a`, `b` and `c` of the Newton-Schulz iteration.
         eps: The smallest norm to divide by.
         ns_steps: The number of iterations.
-        adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), or by `0.2 *
-            sqrt(max(rows, columns))` (`"match_rms_adamw"`).
+        adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
+            `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`), or by `sqrt(rows / columns)`
+            (`"spectral_unclamped"`).
         batch_dims: How many leading axes of a leaf count separate matrices, such as experts.
         blocks: Into how many equal parts to cut a matrix's rows and its columns. Each block is
             treated by itself, so `(3, 1)` suits a `Linear` for queries, keys and values.

@@ -33,6 +33,7 @@ def test_copy_all_casts_follows_strides_and_bumps_versions():
     assert private.version(targets[0]) > before
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Inductor goes without some")
 def test_the_compilers_options_exist():
     assert OPTIONS.keys() <= set(torch._inductor.list_options())
 

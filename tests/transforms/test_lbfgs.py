@@ -383,9 +383,10 @@ def test_what_cannot_work_is_refused():
         with pytest.raises(ValueError, match=message):
             build()
     with pytest.raises(TypeError, match="only options"):
-        dataclasses.make_dataclass(
-            "scheduled", [("lr", fo.Hyper)], bases=(fo.TreeRule,), frozen=True
-        )
+
+        @dataclasses.dataclass(frozen=True)
+        class scheduled(fo.TreeRule):
+            lr: fo.Hyper
 
 
 def test_a_closure_that_cannot_be_repeated_is_refused():
@@ -426,6 +427,10 @@ def test_the_class_matches_torchs_on_its_own_option_sets(options, dtype):
         optimizer.param_groups[0]["max_iter"] = 5
         return [optimizer.step(closure) for _ in range(2)], cloned(params), calls
 
+    if "maximize" in options:  # It is new in torch 2.14, and listed in docs/limits.md.
+        with pytest.raises(TypeError, match="maximize"):
+            run(lambda params: optim.LBFGS(params, **options))
+        return
     expected = run(lambda params: torch.optim.LBFGS(params, **options))
     close(run(lambda params: optim.LBFGS(params, **options)), expected, 1e-8)
     close(run(lambda params: optim.LBFGS([{"params": params, **options}])), expected, 1e-8)

@@ -24,6 +24,12 @@ def test_a_kernel_is_the_matrix_of_its_outputs_in_any_layout():
     close(direction(kernel.contiguous(memory_format=torch.channels_last)), expected)
 
 
+def test_the_unclamped_scale_shrinks_only_a_wide_matrix():
+    tall = torch.randn(12, 3).double()
+    close(direction(tall, adjust_lr_fn="spectral_unclamped"), direction(tall))
+    close(direction(tall.T, adjust_lr_fn="spectral_unclamped"), direction(tall.T) / 2)
+
+
 @pytest.mark.parametrize("adjust_lr_fn", [None, "match_rms_adamw"])
 def test_each_matrix_of_a_stack_and_each_block_is_treated_by_itself(adjust_lr_fn):
     def alone(x):

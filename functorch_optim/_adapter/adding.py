@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._step.checkpoint import FORMAT_VERSION, signature
+from .._step.checkpoint import FORMAT_VERSION
 from .._step.evaluation import has_eval_weights
 from .._trees.names import aliases_in
 from .checkpoint import CHAIN, VERSION
@@ -78,7 +78,7 @@ def _stamped(
     plan: Plan,
     groups: Sequence[ParamGroup],
 ) -> list[ParamGroup]:
-    stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: signature(adapter.tx)}
+    stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: adapter.signature}
     if has_eval_weights(plan):
         stamp[TRAIN_MODE] = not (optimizer.param_groups and in_eval_mode(optimizer))
     return [{**group, **stamp} for group in groups]

@@ -143,13 +143,15 @@ def _found(
             check_shape(f"The state {key!r} of {owner}", tensor, shape)
 
     # In the pure order, and only where needed: `init_leaf` may draw random numbers.
-    for leaf in [i for i in plan.leaves.pure_order() if not plan.frozen[i]]:
-        specs, firsts = forms[leaf].specs, {}
-        if not specs.keys() <= held[leaf].keys():
-            firsts = plan.first_leaf_state(leaf, plan.leaves.tensors[leaf].detach())
-            _add_counts(plan, leaf, held[leaf])
-        for key, spec in specs.items():
-            take(leaf, key, spec.shape, firsts.get(key))
+    leaves = [i for i in plan.leaves.pure_order() if not plan.frozen[i]]
+    lacking = [i for i in leaves if not forms[i].specs.keys() <= held[i].keys()]
+    firsts = plan.first_leaf_states({i: plan.leaves.tensors[i].detach() for i in lacking})
+    for leaf in lacking:
+        _add_counts(plan, leaf, held[leaf])
+    for leaf in leaves:
+        own = firsts.pop(leaf, {})
+        for key, spec in forms[leaf].specs.items():
+            take(leaf, key, spec.shape, own.get(key))
     for key, value in plan.tree_scalars.items():
         take(None, key, torch.Size(), initial_scalar(value, plan.device))
     for address, first in plain_firsts.items():

@@ -7,10 +7,10 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._step.checkpoint import FORMAT_VERSION, check_origin, signature
+from .._step.checkpoint import FORMAT_VERSION, check_origin
 from .._trees.messages import listing
 from .._trees.names import aliases_in
-from .decay_placement import DECOUPLED, decays_after_normalising
+from .decay_placement import DECOUPLED
 from .evaluation import TRAIN_MODE, TRAIN_PARAMS
 from .pairing import pair_params, saved_values, warn_of_overrides
 from .saved_state import SavedState, damaged
@@ -47,12 +47,12 @@ def read_checkpoint(
     checkpoint: Mapping[str, Any], groups: Sequence[ParamGroup], adapter: AdapterState, strict: bool
 ) -> Loaded:
     saved_groups, by_id = _contents(checkpoint)
-    chain = signature(adapter.tx)
     check_origin(checkpoint.get(VERSION, FORMAT_VERSION), None, None)
     ours = any(CHAIN in group for group in saved_groups)
     origins = {(str(g.get(VERSION)), str(g.get(CHAIN))): g for g in saved_groups if ours}
     for saved in origins.values():
-        check_origin(saved.get(VERSION), saved.get(CHAIN), adapter.tx if strict else None)
+        may_differ = strict and saved.get(CHAIN) != adapter.signature
+        check_origin(saved.get(VERSION), saved.get(CHAIN), adapter.tx if may_differ else None)
     partners, others = pair_params(groups, saved_groups, strict)
     entries = [{} if p is None else listed(by_id.get(str(p.id))) for p in partners]
     from_torch = not ours or has_been_through_torch(entries, saved_groups)
@@ -64,13 +64,12 @@ def read_checkpoint(
         check_torch_groups(ungrouped, groups, values)
     elif strict:
         _check_values(ungrouped, groups, values)
-    stamp = {VERSION: FORMAT_VERSION, CHAIN: chain}
+    stamp = {VERSION: FORMAT_VERSION, CHAIN: adapter.signature}
     in_eval_mode = not all(group.get(TRAIN_MODE, True) for group in saved_groups)
     if TRAIN_MODE in groups[0]:
         stamp[TRAIN_MODE] = not in_eval_mode
-    decoupled = decays_after_normalising(adapter.tx)
     merged = [
-        {**group, **copy.deepcopy(_news(group, own, decoupled)), **stamp}
+        {**group, **copy.deepcopy(_news(group, own, adapter.decoupled)), **stamp}
         for group, own in zip(groups, values, strict=True)
     ]
     if in_eval_mode and any(entries) and not any(TRAIN_PARAMS in entry for entry in entries):

@@ -144,11 +144,12 @@ class GroupReader:
         ):
             checked(f"param_groups[{group}][{key!r}]", given, whole)
         if field.is_option or not value.scheduled:
-            value = Value(
-                _checked(source, _read(groups, source), field), leaf_scale=value.leaf_scale
-            )
+            number = _checked(source, _read(groups, source), field)
+            value = Value(number, leaf_scale=value.leaf_scale, source=source)
+        else:
+            value = value._replace(source=source)
         self._watches[source] = _Watch(field, value)
-        return value._replace(source=source)
+        return value
 
     def _check_unread(self, groups: Sequence[ParamGroup]) -> None:
         for i, group in enumerate(groups):

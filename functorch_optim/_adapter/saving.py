@@ -8,7 +8,7 @@ from .._compat.callers import called_by_distributed_checkpoint
 from .._step.checkpoint import FORMAT_VERSION
 from .._trees.structure import map_tensors
 from .checkpoint import VERSION, Loaded, LoadReport, read_checkpoint
-from .decay_placement import DECOUPLED, decays_after_normalising
+from .decay_placement import DECOUPLED
 from .state import AdapterState
 from .ungrouped import params_of
 from .unlisted import Unlisted, listed
@@ -34,7 +34,7 @@ def completed(
         if isinstance(value, torch.Tensor):  # which the replays of a CUDA graph overwrite
             for group in checkpoint["param_groups"][source.group : source.group + 1]:
                 group[source.key] = map_tensors(torch.clone, group[source.key])
-    if decays_after_normalising(adapter.tx) and not called_by_distributed_checkpoint():
+    if adapter.decoupled and not called_by_distributed_checkpoint():
         for group in checkpoint["param_groups"]:
             group.setdefault(DECOUPLED, True)
     return {**checkpoint, "state": state, VERSION: FORMAT_VERSION}
@@ -100,7 +100,7 @@ def without_unused_entries(
         return checkpoint
     plan = adapter.current(optimizer).plan_over(params)
     for i in unused:
-        first = plan.first_leaf_state(i, params[i].detach())
+        first = plan.first_leaf_states({i: params[i].detach()})[i]
         held = {key: x for key, x in state[i].items() if key not in plan.tree_scalars}
         if all(key in first and _equal(held[key], first[key]) for key in held):
             del state[i]

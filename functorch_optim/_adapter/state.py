@@ -1,5 +1,6 @@
 """Keeping the engine in line with `param_groups` and `state`, which anyone may change."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ from .._plan.plan import Plan, showing_the_rate
 from .._plan.stage import METRICS
 from .._rule.transformation import GradientTransformation
 from .._step.asking import with_examples
+from .._step.checkpoint import signature
 from .._step.objective import Grads
 from .._step.program import of_leaf
 from .._step.state import metrics
 from .._trees.leaves import check_tensor
 from .._trees.names import NameFinder, aliases_in
 from .binding import Binding
+from .decay_placement import decays_after_normalising
 from .reader import GroupReader, Source
 from .ungrouped import ParamGroup, UngroupedPlan, params_of
 from .unlisted import Unlisted, listed
@@ -45,6 +48,15 @@ class AdapterState:
         self._engine: Engine | None = None
         self._binding: Binding | None = None
         self._applied: tuple[GroupReader, Tensor, Mapping[int, Tensor]] | None = None
+
+    # Finding these two lays out the whole chain, which is slow if it has many parts.
+    @functools.cached_property
+    def signature(self) -> str:
+        return signature(self.tx)
+
+    @functools.cached_property
+    def decoupled(self) -> bool:
+        return decays_after_normalising(self.tx)
 
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
         ungrouped = UngroupedPlan(self.tx, groups, aliases_in(self.module))

@@ -18,7 +18,7 @@ def is_dense(tensor: Tensor) -> bool:
 def shaped_like(flat: Tensor, like: Tensor) -> Tensor:
     """A view of flat memory with the shape of `like`, and with its order of axes."""
     if like.is_contiguous():
-        return flat.view(like.shape)
+        return flat if like.ndim == 1 else flat.view_as(like)
     order = memory_order(like)
     inverse = sorted(range(like.ndim), key=order.__getitem__)
     return flat.view([like.shape[axis] for axis in order]).permute(inverse)
@@ -29,7 +29,7 @@ def standalone(view: Tensor) -> Tensor:
 
     Pickle and deepcopy take a view's whole storage, which for a pack they would do once a leaf.
     """
-    if view.device.type not in ("cpu", "cuda"):  # Elsewhere a pointer may not be an address.
+    if not (view.is_cpu or view.is_cuda):  # Elsewhere a pointer may not be an address.
         return view
     if not view.numel():  # torch.save takes all empty storages at one address for the same.
         return torch.empty_like(view)

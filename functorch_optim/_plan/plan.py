@@ -1,6 +1,6 @@
 """The plan: a chain laid over a tree, as a flat list of stages. Every way of running reads it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -250,8 +250,13 @@ class Plan:
                 specs[stage.prefix + key] = StateSpec(torch.Size(), dtype)
         return specs
 
-    def first_leaf_state(self, leaf: int, param: Tensor) -> LeafState:
-        """One leaf's tensors and scalars before any step, under their full keys."""
+    def first_leaf_states(self, params: Mapping[int, Tensor]) -> dict[int, LeafState]:
+        """The tensors and scalars of some leaves before any step, under their full keys."""
+        copies: dict[Hashable, bool] = {}
+        with without_autocast(self.autocast_types):
+            return {leaf: self._first_state(leaf, param, copies) for leaf, param in params.items()}
+
+    def _first_state(self, leaf: int, param: Tensor, copies: dict[Hashable, bool]) -> LeafState:
         state, name = {}, (self.leaves.numbered or self.leaves.names)[leaf]
         complex_keys, param = self.complex_keys(leaf) if param.is_complex() else [], as_pairs(param)
         for stage in self.route(leaf):
@@ -259,10 +264,11 @@ class Plan:
             if specs:
                 alike = rule.elementwise and all([s.shape == param.shape for s in specs.values()])
                 given = param if alike or sharding_of(param) is None else joined(param)
-                with without_autocast(self.autocast_types):
-                    first = first_state(rule, given, stored_as)
-                for key, tensor in first.items():
-                    tensor = tensor.to(param.device, copy=not _makes_new_state(rule, param))
+                form = stage.position, stage.variant.get(leaf, 0), param.dtype
+                if form not in copies:
+                    copies[form] = _needs_copies(rule, param.dtype)
+                for key, tensor in first_state(rule, given, stored_as).items():
+                    tensor = tensor.to(param.device, copy=copies[form])
                     state[stage.prefix + key] = distributed_like(tensor, param)
             for key, value in rule.init_leaf_scalars(name).items():
                 state[stage.prefix + key] = initial_scalar(value, self.device)
@@ -307,10 +313,9 @@ def _first(stages: Sequence[Stage]) -> Stage | None:
     return stages[0] if stages else None
 
 
-def _makes_new_state(rule: Rule, param: Tensor) -> bool:
-    """Otherwise the state may be a view of the weights, which an in-place step changes."""
-    compiling = torch.compiler.is_compiling()
-    return not compiling and formula_of(rule).initializes_elementwise(param.dtype)
+def _needs_copies(rule: Rule, dtype: torch.dtype) -> bool:
+    """Whether the first state may be a view of the weights, which an in-place step changes."""
+    return torch.compiler.is_compiling() or not formula_of(rule).initializes_elementwise(dtype)
 
 
 def _stream(stage: Stage) -> int:

@@ -87,7 +87,7 @@ class PerLeaf(NamedTuple):
 
 def per_leaf(where: str, given: Any, field: Field, leaves: Leaves) -> PerLeaf:
     count = len(leaves.names)
-    if not (field.is_hyperparameter and is_tree(given) and count):
+    if not (count and field.is_hyperparameter and is_tree(given)):
         return PerLeaf((Value(given),), {}, field, count)
     own = [Value(checked_hyper(where, leaf, field.bounds)) for leaf in spread(leaves, given, where)]
     return PerLeaf(tuple(own), {i: i for i in range(count)}, field, count)

@@ -186,7 +186,7 @@ def _noted(field: Field, note: object) -> Field:
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, (float, int)) and not isinstance(value, bool)
 
 
 def checked(where: str, value: Any, field: Field) -> Any:

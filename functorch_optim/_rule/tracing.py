@@ -40,6 +40,15 @@ class Untraceable(BaseException):
     """Stops a trace, and says why. A hook's own `except Exception` cannot swallow it."""
 
 
+def _call_node(graph: Graph, target: Any, args: Any, kwargs: Any) -> Node:
+    """`graph.call_function`, which would spend half of its time on checking the arguments."""
+    node = graph.create_node("call_function", target, name=f"v{len(graph.nodes)}")
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
 class Tracer(TorchDispatchMode):
     """Adds each operation that runs inside it to a graph, with its result as `node.meta["val"]`.
 
@@ -60,7 +69,7 @@ class Tracer(TorchDispatchMode):
             self._nodes[value] = node
         elif isinstance(value, list | tuple):
             for i, item in enumerate(value):
-                self._add(self.graph.call_function(operator.getitem, (node, i)), item)
+                self._add(_call_node(self.graph, operator.getitem, (node, i), {}), item)
         return node
 
     def _placeholder(self, tensor: Tensor) -> Node:
@@ -96,7 +105,7 @@ class Tracer(TorchDispatchMode):
         if func in (aten.detach.default, aten.alias.default):
             self._nodes[result] = self.nodes_of(args[0])
         else:
-            self._add(self.graph.call_function(func, *self.nodes_of((args, kwargs))), result)
+            self._add(_call_node(self.graph, func, *self.nodes_of((args, kwargs))), result)
         return result
 
 
@@ -143,7 +152,7 @@ def subgraph(inputs: Iterable[Node], operations: Iterable[Node], outputs: Any) -
         copies[node].meta = dict(node.meta)
     for node in operations:
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+        copies[node] = _call_node(graph, node.target, args, kwargs)
         copies[node].meta = dict(node.meta)
     graph.output(map_arg(outputs, copies.__getitem__))
     return graph

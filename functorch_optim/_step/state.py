@@ -16,9 +16,9 @@ _FIX = "Use the state that this chain's init made for these params."
 
 def first_state(plan: Plan) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    for i, (name, param) in enumerate(zip(plan.leaves.names, plan.leaves.tensors, strict=True)):
-        for key, tensor in plan.first_leaf_state(i, param).items():
-            state.setdefault(key, {})[name] = tensor
+    for i, own in plan.first_leaf_states(dict(enumerate(plan.leaves.tensors))).items():
+        for key, tensor in own.items():
+            state.setdefault(key, {})[plan.leaves.names[i]] = tensor
     scalars = {**plan.tree_scalars, **dict.fromkeys(plan.rate_metrics, 0.0)}
     plain_states = plan.first_plain_states(plan.leaves.tensors)
     for key in (*scalars, *plain_states):

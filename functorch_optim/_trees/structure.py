@@ -152,4 +152,6 @@ def map_tensors(function: Callable[[Tensor], Any], tree: SameTree) -> SameTree:
 
 
 def is_tree(value: Any) -> bool:
+    if isinstance(value, float):  # It is the usual hyperparameter, and `Mapping` is slow to ask.
+        return False
     return isinstance(value, (Mapping, list, tuple)) or is_registered_container(value)

@@ -93,7 +93,6 @@ class Pack:
         self.signature, self.leaves = signature, leaves
         sizes = [params[i].numel() for i in leaves]
         lengths = [-(-size // ROW) for size in sizes]
-        self._sizes_and_gaps = [n for size in sizes for n in (size, -size % ROW)]
         self._starts = [ROW * row for row in itertools.accumulate(lengths, initial=0)]
         self._dtype = working_dtype(signature.dtype)
         owner = [i for i, length in zip(leaves, lengths, strict=True) for _ in range(length)]
@@ -128,10 +127,13 @@ class Pack:
 
     def split(self, packed: Tensor, chosen: Sequence[int] | None = None) -> list[Tensor]:
         """In a tensor like the pack, the views of all leaves, or of those at some places."""
-        flats, views = packed.view(-1).split_with_sizes(self._sizes_and_gaps)[::2], []
+        # One `split_with_sizes` would scatter the state's Python objects over the heap, which
+        # slows the check that each step makes of them.
+        flat, views = packed.view(-1), []
         for place in range(len(self.leaves)) if chosen is None else chosen:
-            flat, param = flats[place], self._params[place]
-            views.append(flat.view(param.shape) if self._flattened else shaped_like(flat, param))
+            start, param = self._starts[place], self._params[place]
+            own = flat[start : start + param.numel()]
+            views.append(own.view(param.shape) if self._flattened else shaped_like(own, param))
         return views
 
     def bind(

@@ -95,7 +95,7 @@ from ._transforms.trust_ratio import lamb, lars, scale_by_trust_ratio
 from ._transforms.weights import average_weights, lookahead
 from ._transforms.yogi import scale_by_yogi, yogi
 from ._transforms.zoom import scale_by_zoom_linesearch
-from ._trees.hidden import hidden_matrices
+from ._trees.hidden import fused_experts, hidden_matrices
 from ._trees.selectors import Mask, Selector, glob, instance_of, min_ndim, regex
 from ._updater.updater import Updater
 from ._wrappers.chain import chain, named
@@ -164,6 +164,7 @@ __all__ = [
     "eval_params",
     "exponential_decay",
     "freeze",
+    "fused_experts",
     "galore",
     "gated",
     "glob",

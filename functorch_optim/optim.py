@@ -2,10 +2,12 @@
 
 Each takes the arguments of its namesake, and also `compile`, `module` and `step_in_backward`, as
 `fo.Optimizer` does. `foreach`, `fused` and `capturable` choose among torch's kernels, and have no
-effect here. Any other name, such as `lr_scheduler`, is torch's own.
+effect here. Each is a subclass of its namesake. Any other name, such as
+`lr_scheduler`, is torch's own.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,7 +20,7 @@ from ._adapter.decay_placement import DECOUPLED as _DECOUPLED
 from ._adapter.groups import as_given as _as_given
 from ._adapter.iterations import iterate as _iterate
 from ._adapter.reader import refuse_differentiable as _refuse_differentiable
-from ._adapter.saving import without_unused_entries as _without_unused_entries
+from ._adapter.ungrouped import params_of as _params_of
 from ._transforms.adadelta import adadelta as _adadelta
 from ._transforms.adafactor import adafactor as _adafactor
 from ._transforms.adagrad import adagrad as _adagrad
@@ -67,7 +69,7 @@ class _LikeTorch(_adapter.Optimizer):
         super().__init_subclass__()
         if chain is not None:
             cls._signature = inspect.signature(getattr(torch.optim, cls.__name__))
-            cls._build = staticmethod(chain)
+            cls._build, cls._torch_keys = staticmethod(chain), frozenset(cls._signature.parameters)
 
             def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
                 _LikeTorch.__init__(self, *args, **kwargs)
@@ -88,20 +90,16 @@ class _LikeTorch(_adapter.Optimizer):
         for values in (self.defaults, *self.param_groups):
             values.update({**shown, **values})
 
-    def state_dict(self) -> dict[str, Any]:
-        """As in torch, a parameter that has had no gradient yet has no entry."""
-        return _without_unused_entries(self, self._adapter, super().state_dict())
 
-
-class SGD(_LikeTorch, chain=_sgd):
+class SGD(_LikeTorch, torch.optim.SGD, chain=_sgd):
     """`torch.optim.SGD`, on the chain `fo.sgd`."""
 
 
-class Adam(_LikeTorch, chain=_adam):
+class Adam(_LikeTorch, torch.optim.Adam, chain=_adam):
     """`torch.optim.Adam`, on the chain `fo.adam`."""
 
 
-class AdamW(_LikeTorch, chain=_adamw):
+class AdamW(Adam, torch.optim.AdamW, chain=_adamw):
     """`torch.optim.AdamW`, on the chain `fo.adamw`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,51 +109,58 @@ class AdamW(_LikeTorch, chain=_adamw):
             group[_DECOUPLED] = True
 
 
-class Adamax(_LikeTorch, chain=_adamax):
+class Adamax(_LikeTorch, torch.optim.Adamax, chain=_adamax):
     """`torch.optim.Adamax`, on the chain `fo.adamax`."""
 
 
-class NAdam(_LikeTorch, chain=_nadam):
+class NAdam(_LikeTorch, torch.optim.NAdam, chain=_nadam):
     """`torch.optim.NAdam`, on the chain `fo.nadam`."""
 
 
-class RAdam(_LikeTorch, chain=_radam):
+class RAdam(_LikeTorch, torch.optim.RAdam, chain=_radam):
     """`torch.optim.RAdam`, on the chain `fo.radam`."""
 
 
-class RMSprop(_LikeTorch, chain=_rmsprop):
+class RMSprop(_LikeTorch, torch.optim.RMSprop, chain=_rmsprop):
     """`torch.optim.RMSprop`, on the chain `fo.rmsprop`."""
 
 
-class Adagrad(_LikeTorch, chain=_adagrad):
+class Adagrad(_LikeTorch, torch.optim.Adagrad, chain=_adagrad):
     """`torch.optim.Adagrad`, on the chain `fo.adagrad`."""
 
+    def share_memory(self) -> None:
+        """Create the sums, and move them to shared memory for workers that train together."""
+        self._adapter.prepare(self, {})
+        for param in _params_of(self.param_groups):
+            if "sum" in self.state.get(param, ()):
+                self.state[param]["sum"].share_memory_()
 
-class Adadelta(_LikeTorch, chain=_adadelta):
+
+class Adadelta(_LikeTorch, torch.optim.Adadelta, chain=_adadelta):
     """`torch.optim.Adadelta`, on the chain `fo.adadelta`."""
 
 
-class Rprop(_LikeTorch, chain=_rprop):
+class Rprop(_LikeTorch, torch.optim.Rprop, chain=_rprop):
     """`torch.optim.Rprop`, on the chain `fo.rprop`."""
 
 
-class ASGD(_LikeTorch, chain=_asgd):
+class ASGD(_LikeTorch, torch.optim.ASGD, chain=_asgd):
     """`torch.optim.ASGD`, on the chain `fo.asgd`."""
 
 
-class Adafactor(_LikeTorch, chain=_adafactor):
+class Adafactor(_LikeTorch, torch.optim.Adafactor, chain=_adafactor):
     """`torch.optim.Adafactor`, on the chain `fo.adafactor`."""
 
 
-class Muon(_LikeTorch, chain=_muon):
+class Muon(_LikeTorch, torch.optim.Muon, chain=_muon):
     """`torch.optim.Muon`, on the chain `fo.muon`."""
 
 
-class SparseAdam(_LikeTorch, chain=_sparse_adam):
+class SparseAdam(_LikeTorch, torch.optim.SparseAdam, chain=_sparse_adam):
     """`torch.optim.SparseAdam`, on the chain `fo.sparse_adam`. It takes dense gradients too."""
 
 
-class LBFGS(_adapter.Optimizer):
+class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
     """`torch.optim.LBFGS`, on the chain `fo.lbfgs`. A step is up to `max_iter` iterations.
 
     `max_eval` and `tolerance_change` are checked between iterations, so it may go on slightly
@@ -194,6 +199,13 @@ class LBFGS(_adapter.Optimizer):
         self.defaults.update(own)
         self.param_groups[0].update(own)
 
+    # Subclasses of torch's class, and trainers, call private methods that read these two.
+    _numel_cache = None
+
+    @property
+    def _params(self) -> list[torch.Tensor]:
+        return _params_of(self.param_groups)
+
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Iterate until a limit or a tolerance is met, and return the first loss."""
         group = _only_group(self.param_groups)
@@ -223,6 +235,11 @@ def _like_torchs_lbfgs(lr: Any, history_size: int, line_search_fn: str | None) -
         min_curvature=1e-10,
         linesearch=search if line_search_fn else None,
     )
+
+
+# These import as modules too, in the way of `os.path`.
+for _name in ("lr_scheduler", "optimizer", "swa_utils"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[f"torch.optim.{_name}"]
 
 
 def __getattr__(name: str) -> Any:

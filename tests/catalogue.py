@@ -113,7 +113,11 @@ def runnable(name, **overrides):
     roles = [stage.rule.role for stage in stages_without_leaves(tx) if not stage.disabled]
     if "rate" not in roles:
         rate = fo.scale_by_learning_rate(RATE)
-        tx = fo.chain(rate, tx) if {"weights", "rounding"} & set(roles) else fo.chain(tx, rate)
+        tx = (
+            fo.chain(rate, tx)
+            if {"weights", "constraint", "rounding"} & set(roles)
+            else fo.chain(tx, rate)
+        )
     if name.endswith("muon"):
         tx = fo.partition({"muon": (fo.min_ndim(2), tx), "rest": (None, fo.sgd(RATE))})
     return tx

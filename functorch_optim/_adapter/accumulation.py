@@ -1,10 +1,13 @@
 """Noticing a closure that adds to gradients from before it, which SAM could not repeat."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .._compat.torch_private import is_traced, version
 from .._trees.shards import local
@@ -24,6 +27,13 @@ class AccumulationWatch:
 
     def __init__(self) -> None:
         self._zeroed: list[tuple[int, int]] = []
+        self._writes_in_place = False  # Whether the last closure has kept its gradient tensors.
+
+    def clear(self, params: Sequence[Tensor]) -> None:
+        """Clear the gradients for another call of the closure, which may expect to find tensors."""
+        for param in params:
+            keeps = self._writes_in_place and param.grad is not None
+            param.grad = torch.zeros_like(param.grad) if keeps else None  # type: ignore[arg-type]
 
     def note_zeroed(self, params: Sequence[Tensor]) -> None:
         self._zeroed = [_stamp(param.grad) for param in _watched(params)]
@@ -37,21 +47,29 @@ class AccumulationWatch:
         def watch(param: Tensor) -> Any:
             before = [_stamp(param.grad)]
 
-            def before_accumulating(_: Tensor) -> None:
+            def before_accumulating(_: Any) -> None:
                 stamp, grad = before.pop() if before else None, param.grad
                 if stamp is not None and grad is not None:
                     cleared = _stamp(grad) != stamp or stamp in zeroed
                     if not (cleared and _writes_tell(grad)) and bool(grad.any()):
                         found.append(True)
 
-            return param.register_hook(before_accumulating)  # type: ignore[no-untyped-call]
+            # A hook on the tensor would also run for `autograd.grad`, which accumulates nothing.
+            node = get_gradient_edge(param).node
+            return node, node.register_prehook(before_accumulating)
 
-        handles = list(map(watch, _watched(params)))
+        watched = _watched(params)
+        handles = list(map(watch, watched))
+        old = [(p, weakref.ref(p.grad), _stamp(p.grad)) for p in watched]
         try:
             yield found
         finally:
-            for handle in handles:
+            for _, handle in handles:
                 handle.remove()
+        self._writes_in_place = any(
+            p.grad is not None and p.grad is grad() and _stamp(p.grad) != stamp
+            for p, grad, stamp in old
+        )
 
 
 def _writes_tell(grad: Tensor) -> bool:

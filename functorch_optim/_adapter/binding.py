@@ -15,6 +15,7 @@ from .._rule.numerics import initial_scalar
 from .._step.checkpoint import check_shape
 from .._step.matching import orphaned_tree_keys
 from .plain_state import PlainStates
+from .shared_memory import SharedState, is_shared
 from .ungrouped import params_of
 from .unlisted import Entries, LeafForm, Record, Unlisted, leaf_forms, listed
 
@@ -22,7 +23,7 @@ from .unlisted import Entries, LeafForm, Record, Unlisted, leaf_forms, listed
 class Binding:
     """Making one creates the missing state, and moves all of it to where the engine steps it.
 
-    It then tells whether the optimizer's tensors are still those. It holds none of them.
+    It then tells whether the optimizer's tensors are still those. It holds only shared ones.
     """
 
     def __init__(
@@ -47,10 +48,15 @@ class Binding:
         found = _found(plan, forms, held, tree, plain_firsts)
         buffers = engine.bind(params, [found[address] for address in addresses])
         taken, stepped = set(map(id, params)), bool(state or tree)
+        shared: tuple[list[Tensor], list[Tensor]] = [], []
         for address, buffer in zip(addresses, buffers, strict=True):
-            found[address] = (
-                _in_the_same_object(found[address], buffer, taken) if stepped else buffer
-            )
+            old = found[address]
+            if stepped and is_shared(old) and not is_shared(buffer) and id(old) not in taken:
+                shared[0].append(old)
+                shared[1].append(buffer)
+            else:
+                found[address] = _in_the_same_object(old, buffer, taken) if stepped else buffer
+        self.shared = SharedState(*shared) if shared[0] else None
 
         unlisted.tree.update(tree)
         self.holders = _holders(plan, params, state)
@@ -66,8 +72,8 @@ class Binding:
         watched = {
             id(found[i, key]) for i, key in addresses if i is not None and key not in anchors[i]
         }
-        values = _values(state)
-        self._keys = list(map(id, state))
+        self._keys, self._are_own = list(map(id, state)), [isinstance(k, Tensor) for k in state]
+        values = self._values(state)
         self._watched = [id(value) in watched for value in values]
         self._watches_all = all(self._watched)
         engine.storage.watch(params, list(itertools.compress(values, self._watched)))
@@ -75,7 +81,7 @@ class Binding:
     def holds(self, engine: Engine, params: Sequence[Tensor], state: Entries) -> bool:
         """It goes by the order of the dicts, because a lookup by parameter is slow."""
         try:
-            values = _values(state)
+            values = self._values(state)
             if len(values) != len(self._watched) or list(map(id, state)) != self._keys:
                 return False
             if not self._watches_all:
@@ -83,6 +89,11 @@ class Binding:
             return engine.holds(params, values)
         except TypeError:  # The state holds something that is not a tensor.
             return False
+
+    def _values(self, state: Entries) -> list[Any]:
+        """Other tools may keep anything under a key that is no parameter."""
+        entries = itertools.compress(state.values(), self._are_own)
+        return list(itertools.chain.from_iterable(map(dict.values, entries)))
 
 
 def _holders(plan: Plan, params: Sequence[Tensor], state: Entries) -> list[int]:
@@ -106,7 +117,7 @@ def _store(
     groups, state = optimizer.param_groups, optimizer.state
     params = params_of(groups)
     own = set(params)
-    for param in [param for param in state if param not in own]:
+    for param in [param for param in state if isinstance(param, Tensor) and param not in own]:
         del state[param]  # It was swapped out since, and torch could not save its state.
     for i in [i for i in holders if not state.get(params[i])]:
         state[params[i]] = unlisted.new_entry({}, records[i])
@@ -119,10 +130,6 @@ def _store(
         else:
             entries[leaf][key] = tensor
     unlisted.store(groups, state, records)
-
-
-def _values(state: Entries) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(dict.values, state.values())))
 
 
 def _found(

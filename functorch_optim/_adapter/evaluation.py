@@ -60,6 +60,13 @@ def set_mode(optimizer: torch.optim.Optimizer, adapter: AdapterState, train: boo
         )
 
 
+def add_training_weights(optimizer: torch.optim.Optimizer) -> None:
+    """State that is made in eval mode needs them, as a place for a checkpoint to fill."""
+    for param in params_of(optimizer.param_groups) if in_eval_mode(optimizer) else ():
+        if param in optimizer.state:
+            optimizer.state[param][TRAIN_PARAMS] = param.detach().clone()
+
+
 def _beside(param: Tensor, held: dict[str, Any]) -> dict[str, Any]:
     """Offloaded state is brought to the parameter for as long as it is read."""
     return {key: x.to(param.device) if isinstance(x, Tensor) else x for key, x in held.items()}

@@ -132,6 +132,8 @@ def resolve(
         subgroups = _split(ungrouped, group, start)
         if len(given) == 1 and len(ungrouped.builder.declared) == 1:
             subgroups = _with_empty_groups(subgroups, group, ungrouped.builder.declared[0])
+        for subgroup in subgroups if defaults.get("maximize") else ():
+            subgroup.setdefault("maximize", False)  # The default is that of another part.
         resolved += [
             subgroup if existing else {**defaults, **subgroup}
             for subgroup in subgroups or [dict(group)]

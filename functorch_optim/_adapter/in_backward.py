@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from .._compat.lightning_closure import is_clipped_by_lightning
 from .._compat.torch_private import after_backward, ask_scalers_to_announce
 from .._engine.engine import PartialStep
 from .._engine.layout import PACK_BELOW
@@ -20,6 +21,7 @@ from .._rule.roles import Ascent, has_role
 from .._rule.rule import options_only
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
+from .._trees.shards import has_other_ranks
 from .evaluation import require_train_mode
 from .reader import Source
 from .state import AdapterState
@@ -28,7 +30,8 @@ from .ungrouped import params_of
 # Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
 _DROP = "Drop step_in_backward."
-_owners: weakref.WeakValueDictionary[int, "BackwardSteps"] = weakref.WeakValueDictionary()
+# By the identity of each parameter that has hooks: the newest optimizer that has it.
+_owners: weakref.WeakValueDictionary[int, AdapterState] = weakref.WeakValueDictionary()
 
 
 def _why_not(stage: Stage) -> str | None:
@@ -58,13 +61,26 @@ def check_chain(tx: GradientTransformation) -> None:
 
 def check_one_process(params: Sequence[Tensor]) -> None:
     """Nothing shows whether DDP, or a loop of the user's, is going to average the gradients."""
-    group = torch.distributed
-    several = group.is_available() and group.is_initialized() and group.get_world_size() > 1
-    if several or any(map(is_dtensor, params)):
+    if has_other_ranks() or any(map(is_dtensor, params)):
         raise ValueError(
             "step_in_backward does not work with DDP or FSDP2: each rank would step before the "
             f"gradients are averaged. {_DROP}"
         )
+
+
+def refuse_lightnings_clip(closure: object) -> None:
+    if is_clipped_by_lightning(closure):
+        raise ValueError(
+            "With step_in_backward, no gradient is left for Lightning to clip. Drop "
+            "gradient_clip_val. fo.clip and fo.clip_by_block_rms work in the chain."
+        )
+
+
+def take_over(optimizer: torch.optim.Optimizer, adapter: AdapterState) -> None:
+    """Keep the hooks of older optimizers from stepping this one's parameters."""
+    for param in params_of(optimizer.param_groups) if _owners else ():
+        if id(param) in _owners:
+            _owners[id(param)] = adapter
 
 
 def _remove(handles: list[RemovableHandle]) -> None:
@@ -75,7 +91,7 @@ def _remove(handles: list[RemovableHandle]) -> None:
 class BackwardSteps:
     """One optimizer's hooks, and how far its present step has come. The hooks go when it does.
 
-    If several optimizers have hooks on a parameter, the newest steps it.
+    While a newer optimizer has a parameter, they leave its gradient for `step()`.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, adapter: AdapterState) -> None:
@@ -96,6 +112,8 @@ class BackwardSteps:
         self._waiting: tuple[list[Tensor], list[Tensor]] = [], []
         self._waiting_values = [0, 0]
         self._settings: dict[Source, Any] = {}
+        # The callbacks that backward passes have yet to run. A pass that raises drops its own.
+        self._endings: list[weakref.ref[Callable[[], None]]] = []
         self._adapter.is_within_a_step = False
 
     def hook(self, optimizer: torch.optim.Optimizer) -> None:
@@ -115,10 +133,14 @@ class BackwardSteps:
         self._handles += [p.register_post_accumulate_grad_hook(arrive) for p in params]  # type: ignore[no-untyped-call]
         self._hooked = list(map(id, params))
         self._bucket = sum(param.numel() for param in params) // BUCKETS
-        _owners.update(dict.fromkeys(self._hooked, self))
+        _owners.update(dict.fromkeys(self._hooked, self._adapter))
+
+    @property
+    def _was_interrupted(self) -> bool:
+        return any(ending() is None for ending in self._endings)
 
     def require_no_open_step(self, action: str) -> None:
-        if self._stepped:
+        if self._stepped and not self._was_interrupted:
             raise ValueError(
                 f"With step_in_backward, the backward pass has already stepped the weights, so "
                 f"{action} comes too late. Call optimizer.step() after each backward pass."
@@ -127,27 +149,38 @@ class BackwardSteps:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _arrive(self, param: Tensor) -> None:
         optimizer = self._optimizer()
-        if optimizer is None or _owners.get(id(param), self) is not self:
+        if optimizer is None or _owners.get(id(param), self._adapter) is not self._adapter:
             return
         with self._lock:
+            if self._was_interrupted:  # The loop has skipped that batch.
+                self.forget()
             if id(param) in self._arrived:
                 param.grad = None if id(param) in self._stepped else param.grad
                 raise ValueError(
                     "With step_in_backward, a parameter got a second gradient before step(). To "
                     "accumulate, wrap the chain in fo.multi_steps and call step() after each "
-                    "backward pass. To checkpoint tied weights, pass use_reentrant=False."
+                    "backward pass. To checkpoint tied weights, pass use_reentrant=False. If "
+                    "a torch optimizer has taken this one's place, delete this one."
                 )
             if not self._arrived:
                 require_train_mode(optimizer)
                 check_one_process([param])
             self._arrived.add(id(param))
             if not any(self._waiting):
-                after_backward(self._step_the_waiting)
+                self._step_at_the_end()
             is_small = param.numel() < PACK_BELOW
             self._waiting[is_small].append(param)
             self._waiting_values[is_small] += param.numel()
             if self._waiting_values[is_small] >= self._bucket:
                 self._step_the_waiting([is_small])
+
+    def _step_at_the_end(self) -> None:
+        def ending() -> None:
+            self._step_the_waiting()
+            self._endings = [other for other in self._endings if other is not own]
+
+        self._endings.append(own := weakref.ref(ending))
+        after_backward(ending)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_the_waiting(self, queues: Sequence[int] = (0, 1)) -> None:

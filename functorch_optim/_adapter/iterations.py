@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._trees.pairs import as_pairs
 from .._trees.sparse import stored_values
@@ -22,10 +23,17 @@ def iterate(
     """Return the first loss. A tolerance applies to the largest element, and to the loss."""
     params, trials, calls = params_of(optimizer.param_groups), optimizer._passes.trials, 0
 
+    filled, steps = dict[Tensor, Tensor](), 0
+
     def counted() -> Any:
         nonlocal calls
         calls += 1
-        return closure()
+        loss = closure()
+        # In torch, a parameter without a gradient moves on along the direction.
+        if any(param.grad is not None for param in params):
+            for param in [param for param in params if param.grad is None and param.requires_grad]:
+                param.grad = filled[param] = torch.zeros_like(param)
+        return loss
 
     trials.forget()  # the closure may have another batch than at the last call
     try:
@@ -35,6 +43,7 @@ def iterate(
                 break
             value, before = trials.loss_of(optimizer, loss), [p.detach().clone() for p in params]
             take_step(optimizer, counted, {}, loss)
+            steps = step
             if step == max_steps:
                 break
             loss = trials.evaluate(optimizer, counted, reuse=True)
@@ -44,6 +53,11 @@ def iterate(
                 break
     finally:
         trials.forget()
+        for param in [p for p in filled if p.grad is not None and not p.grad.any()]:
+            param.grad = None
+    entry = optimizer.state[params[0]]
+    entry["func_evals"] = int(entry.get("func_evals", 0)) + calls
+    entry["n_iter"] = int(entry.get("n_iter", 0)) + steps
     return first
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,12 @@ from .._plan.order import warn_if_climbing
 from .._plan.plan import Plan
 from .._rule.fields import Field, checked
 from .._rule.transformation import GradientTransformation, require_transformation
+from .._trees.shards import has_other_ranks
 from .adding import add_groups
 from .checkpoint import LoadReport
-from .evaluation import require_train_mode, set_mode
+from .evaluation import add_training_weights, require_train_mode, set_mode
 from .groups import as_given
-from .in_backward import BackwardSteps, check_chain
+from .in_backward import BackwardSteps, check_chain, refuse_lightnings_clip, take_over
 from .replay import MicroBatches
 from .saving import Load, completed
 from .second_pass import NO_SECOND_GRADIENT, Passes
@@ -58,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _in_backward: BackwardSteps | None = None
+    _torch_keys: ClassVar[frozenset[str] | None] = None  # Those of the torch class it replaces.
 
     def __init__(
         self,
@@ -73,12 +75,16 @@ class Optimizer(torch.optim.Optimizer):
             check_chain(tx)
         module = params if module is None and isinstance(params, nn.Module) else module
         self._adapter = AdapterState(tx, module, compile)
+        self._adapter.torch_keys = self._torch_keys
         self._passes = Passes(self._adapter)
         # The base class adds groups one at a time, but patterns must see all of them at once.
-        super().__init__([{"params": []}], {})
+        # It is named, because a class that replaces one of torch's also inherits from that.
+        torch.optim.Optimizer.__init__(self, [{"params": []}], {})
         plan = add_groups(self, self._adapter, as_given(params))
         _refuse_partial_view(plan)
+        _refuse_private_replicas(plan)
         warn_if_climbing(plan.distinct_routes, stacklevel=2)
+        take_over(self, self._adapter)
         if step_in_backward:
             self._in_backward = BackwardSteps(self, self._adapter)
 
@@ -90,6 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         if self.defaults:
             add_groups(self, self._adapter, [param_group])
+            take_over(self, self._adapter)
         if self._in_backward is not None:
             self._in_backward.hook(self)
 
@@ -226,16 +233,18 @@ class Optimizer(torch.optim.Optimizer):
         state = dict(state)  # the base class's load_state_dict comes here too, with neither key
         if _ARGUMENTS in state:
             state["_adapter"] = AdapterState(*state.pop(_ARGUMENTS))
+            state["_adapter"].torch_keys = self._torch_keys
             state["_passes"] = Passes(state["_adapter"])
             tree, records = state.pop(_UNLISTED)
             unlisted, entries = state["_adapter"].unlisted, state["state"]
             unlisted.tree.update(tree)
-            entries.update({p: unlisted.new_entry(entry, {}) for p, entry in entries.items()})
+            for param in [key for key in entries if isinstance(key, Tensor)]:
+                entries[param] = unlisted.new_entry(entries[param], {})
             unlisted.store(state["param_groups"], entries, records)
         elif "_runner" in state:  # a pickle of the first release
             state["_adapter"] = state.pop("_runner")
         in_backward = state.pop(_IN_BACKWARD, False)
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
         if in_backward:
             self._in_backward = BackwardSteps(self, self._adapter)
 
@@ -302,10 +311,13 @@ def _unguarded_step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any], loss: Any
 ) -> Any:
     adapter, passes, plan = optimizer._adapter, optimizer._passes, plan_of(optimizer)
-    require_train_mode(optimizer)
     if closure is None and not optimizer.state and is_dummy_step(optimizer.param_groups):
-        adapter.prepare(optimizer, extras, check_schedules=False)
+        adapter.make_blank_state(optimizer)
+        add_training_weights(optimizer)
         return None
+    require_train_mode(optimizer)
+    if optimizer._in_backward is not None:
+        refuse_lightnings_clip(closure)
     _check_call(plan, closure, extras)
     if loss is None:
         loss = _evaluated(optimizer, plan, closure, extras)
@@ -331,6 +343,7 @@ def _check_call(plan: Plan, closure: Callable[[], Any] | None, extras: Mapping[s
             f"{search.title} evaluates the loss at other weights. Call step(closure), with a "
             "closure that clears the gradients, calls backward() and returns the loss."
         )
+    _refuse_private_replicas(plan)
     if private is not None and extras.get(PER_EXAMPLE) is None:
         raise ValueError(
             f"{private.title} cannot use .grad, which is a sum over the batch. Call "
@@ -353,6 +366,15 @@ def _evaluated(
         return passes.run_closure(optimizer, closure, extras)
     with torch.enable_grad():
         return closure()
+
+
+def _refuse_private_replicas(plan: Plan) -> None:
+    if plan.takes_examples is not None and has_other_ranks():
+        raise ValueError(
+            f"{plan.takes_examples.title} does not work with DDP: nothing averages per-example "
+            "gradients across ranks, so the replicas would part. Use one process. If the ranks "
+            "are independent, or you gather the examples yourself, use fo.make_step."
+        )
 
 
 def _refuse_partial_view(plan: Plan) -> None:

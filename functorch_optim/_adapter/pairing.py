@@ -1,7 +1,7 @@
 """Finding each parameter, and each param group's values, in a checkpoint."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from .._compat.torch_keys import TORCH_GROUP_KEYS
 from .._rule.roles import Ascent, has_role
 from .._trees.messages import difference, listing
 from .._trees.names import unwrapped
+from .._trees.structure import are_equal
 from .groups import is_masked, is_scheduled
 from .ungrouped import UNNAMED, ParamGroup, UngroupedPlan
 
@@ -59,11 +60,9 @@ def pair_params(
 def same_value(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(same_value, first, second))
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return first is second or (
-            all(_is_one_number(x) for x in (first, second)) and float(first) == float(second)
-        )
-    return bool(first == second)
+    if _is_one_number(first) and _is_one_number(second):
+        return first is second or float(first) == float(second)
+    return are_equal(first, second)
 
 
 def _is_one_number(value: Any) -> bool:
@@ -75,13 +74,22 @@ def saved_values(
     groups: Sequence[ParamGroup],
     saved: Sequence[Mapping[str, Any]],
     partners: Sequence[Any],
+    regrouped: Collection[int],
 ) -> list[dict[str, Any]]:
-    """For each group, the values that the checkpoint has for its parameters."""
+    """For each group, the values that the checkpoint has for its parameters.
+
+    A `regrouped` parameter has no say if it was saved in a part of another name.
+    """
     # These are the leaves that each of our groups takes from each saved group.
     sources: list[dict[int, list[int]]] = [{} for _ in groups]
     # For each saved group, these are our groups that take from it, each with one such leaf.
     takers: dict[int, dict[int, int]] = {}
-    for leaf, (g, partner) in enumerate(zip(ungrouped.group_of, partners, strict=True)):
+    places = list(enumerate(zip(ungrouped.group_of, partners, strict=True)))
+    with_others = {g for leaf, (g, _) in places if leaf not in regrouped}
+    for leaf, (g, partner) in places:
+        names = {saved[partner.group].get("name"), groups[g].get("name")} - {None}
+        if leaf in regrouped and g in with_others and len(names) > 1:
+            continue
         sources[g].setdefault(partner.group, []).append(leaf)
         takers.setdefault(partner.group, {}).setdefault(g, leaf)
     for taking in takers.values():
@@ -147,7 +155,8 @@ def warn_of_overrides(
     for g, leaf in ungrouped.one_leaf_a_group().items():
         for key, stage in ungrouped.owners(leaf).items():
             of_torch = key in TORCH_GROUP_KEYS and not has_role(stage.rule, Ascent)
-            ours, saved = groups[g].get(key), values[g].get(key, groups[g].get(key))
+            ours = groups[g].get(key, values[g].get(key))
+            saved = values[g].get(key, ours)
             if not (of_torch or is_scheduled(stage, key, leaf) or same_value(ours, saved)):
                 changes[f"{key}={saved!r} in place of {ours!r}"] = None
     if changes:

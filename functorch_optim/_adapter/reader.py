@@ -4,24 +4,25 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._compat import devices
 from .._compat.autocast import without_autocast
 from .._compat.torch_private import version
 from .._engine.watch import Form
 from .._plan.plan import Plan
 from .._plan.stage import METRICS, Stage
 from .._plan.values import Value, split_name
-from .._rule.fields import Field, checked, is_number
-from .._trees.structure import is_tree
+from .._rule.fields import Field, Range, checked, is_number
+from .._trees.structure import are_equal, is_tree
 from .decay_placement import DECOUPLED, with_decay_as_asked
 from .groups import TWO_SCHEDULES
-from .ungrouped import ParamGroup, UngroupedPlan, params_of, with_shapes
+from .ungrouped import CHAIN, VERSION, ParamGroup, UngroupedPlan, params_of, with_shapes
 
 
 class Source(NamedTuple):
@@ -58,7 +59,12 @@ def _checked(source: Source, value: Any, field: Field) -> Any:
             f"{where} must be a number or a tensor. Put a schedule or a tree in the chain, "
             "with fo.with_groups for a part of the model."
         )
-    if field.is_hyperparameter and is_number(value) and -1e-12 < value < 0:
+    if (
+        field.is_hyperparameter
+        and is_number(value)
+        and -1e-12 < value < 0
+        and value not in field.bounds
+    ):
         return 0.0  # A scheduler may round below 0 on its way to 0.
     return checked(where, value, field)
 
@@ -84,7 +90,10 @@ class GroupReader:
         ungrouped: UngroupedPlan,
         groups: Sequence[ParamGroup],
         has_state: Callable[[Tensor], bool],
+        optional: Collection[str],
     ) -> None:
+        """A group may lack the `optional` keys. There are some only in a class like torch's."""
+        self._optional, self._switches = optional, [DECOUPLED, *set(optional) - {VERSION, CHAIN}]
         self.ungrouped, params = ungrouped, params_of(groups)
         self._ids = list(map(id, params))
         self._sizes = [len(group["params"]) for group in groups]
@@ -100,7 +109,7 @@ class GroupReader:
         self._watches: dict[Source, _Watch] = {}
         stages = [self._from_groups(stage, groups) for stage in ungrouped.stages]
         self._check_unread(groups)
-        self._decoupled = [group.get(DECOUPLED) for group in groups]
+        self._switched = [group.get(key) for group in groups for key in self._switches]
         self.plan = plan = Plan(ungrouped.builder, with_decay_as_asked(ungrouped, stages, groups))
         self.form = Form(plan.frozen, params)
         plan.leaves.tensors.clear()  # The builder holds this list too.
@@ -126,6 +135,8 @@ class GroupReader:
         for name in stage.listed():
             key = stage.group_key(name)
             own = {i: group_of[i] for i in leaves if owners(i).get(key) is stage}
+            if key in self._optional:
+                own = {i: g for i, g in own.items() if key in groups[g]}
             values[name] = values[name].refined(
                 own, functools.partial(self._watch, groups, stage, name)
             )
@@ -136,6 +147,8 @@ class GroupReader:
     ) -> Value:
         key, (field_name, place) = stage.group_key(name), split_name(name)
         source, field = Source(group, key, place), stage.values[name].field
+        if key == "lr" and self._optional:  # As in torch, a schedule may overshoot 0.
+            field = field._replace(bounds=Range())
         if key not in groups[group]:
             raise ValueError(f"param_groups[{group}] lacks {key!r}. Use add_param_group.")
         whole, given = stage.rule._fields[field_name], groups[group][key]
@@ -169,7 +182,7 @@ class GroupReader:
             return False
         if any(params[i].grad is not None for i in self._idle):
             return False
-        if [group.get(DECOUPLED) for group in groups] != self._decoupled:
+        if [group.get(key) for group in groups for key in self._switches] != self._switched:
             return False
         for i, before in enumerate(self._unread_decay or ()):
             if (now_set := groups[i].get("weight_decay")) and now_set != before:
@@ -192,7 +205,8 @@ class GroupReader:
                 if field.traits.off_at_zero and new.is_zero != old.is_zero:
                     return False
                 structural = field.is_option or field.traits.same_for_all
-                if structural and (isinstance(new.given, Tensor) or new.given != old.given):
+                is_same = not isinstance(new.given, Tensor) and are_equal(new.given, old.given)
+                if structural and not is_same:
                     return False
                 changed[source] = new.given
         if changed:
@@ -235,7 +249,7 @@ class GroupReader:
         with torch.no_grad(), without_autocast(self.plan.autocast_types):
             values = self.next_values(counts, samples)
         for source, value in values.items():
-            if value.device.type == "cpu":
+            if devices.is_on_host(value.device):
                 shown[source] = float(value)
             else:  # Reading it would wait for the GPU.
                 with torch.inference_mode(False):  # Inference tensors count no writes.

@@ -1,12 +1,13 @@
 """A checkpoint's entries as the state of a plan."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._engine.storage import Address
 from .._plan.plain_formats import in_format_of
 from .._plan.plan import Plan
 from .._rule.formats import CODES, SCALES
@@ -67,6 +68,9 @@ class SavedState:
         lacking = [key for key in plan.tree_scalars if key not in tree] if has_state else []
         if strict and exact and lacking:
             raise damaged(f"no entry has {listing(lacking)}")
+
+        if strict and plain is not None:
+            _check_plain(plan, self._firsts, tree, own)
 
         self.tree = {key: self._copied(None, key, value, {}) for key, value in tree.items()}
         self.entries: list[Entry | None] = []
@@ -151,6 +155,23 @@ def _copied(
     value = made_dense(value)  # torch's SGD keeps a sparse momentum for a sparse gradient
     copied: Tensor = value.detach().to(device, spec.dtype, copy=True)
     return copied
+
+
+def _check_plain(
+    plan: Plan, firsts: Iterable[Address], tree: Entry, entries: Sequence[Entry]
+) -> None:
+    """Plain functions or a `TreeRule` that have state for a leaf need all of it, and the tree's."""
+    for stage in plan.plain:
+        needed: dict[int | None, list[str]] = {None: []}
+        for leaf, key in firsts:
+            if f"{key}/".startswith(f"{stage.plain_key}/"):
+                needed.setdefault(leaf, []).append(key)
+        for leaf, keys in needed.items():
+            held = tree if leaf is None else {**tree, **entries[leaf]}
+            missing = [key for key in dict.fromkeys(keys + needed[None]) if key not in held]
+            if missing and any(key in held for key in keys):
+                owner = "the tree" if leaf is None else repr(plan.leaves.names[leaf])
+                raise damaged(f"the state of {owner} lacks {listing(missing)}")
 
 
 def _check_complete(plan: Plan, leaf: int, entry: Entry) -> None:

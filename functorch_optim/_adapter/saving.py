@@ -4,13 +4,18 @@ from typing import Any
 
 import torch
 
+from .._compat import devices
 from .._compat.callers import called_by_distributed_checkpoint
+from .._plan.plan import Plan
+from .._rule.formats import in_other_format
 from .._step.checkpoint import FORMAT_VERSION
+from .._trees.shards import in_process_group
 from .._trees.structure import map_tensors
-from .checkpoint import VERSION, Loaded, LoadReport, read_checkpoint
+from .checkpoint import Loaded, LoadReport, read_checkpoint
 from .decay_placement import DECOUPLED
+from .like_torch import with_torchs_keys, without_unused_entries
 from .state import AdapterState
-from .ungrouped import params_of
+from .ungrouped import VERSION, params_of
 from .unlisted import Unlisted, listed
 
 
@@ -21,23 +26,65 @@ def completed(
     groups, tree = optimizer.param_groups, adapter.unlisted.tree_for(optimizer.state)
     ids = [saved_id for group in checkpoint["param_groups"] for saved_id in group["params"]]
     records = dict(zip(ids, adapter.unlisted.records(groups, optimizer.state), strict=True))
+    entries = {key: entry for key, entry in checkpoint["state"].items() if key in records}
+    state: dict[Any, Any] = {}
     # The schedules' count needs an entry, even when all of them have been cleared.
-    entries = checkpoint["state"] or {saved_id: {} for saved_id in ids[:1] if tree}
-    state: dict[Any, dict[str, Any]] = {}
-    for saved_id, entry in entries.items():
-        own = {key: tensor for key, (tensor, _) in records.get(saved_id, {}).items()}
+    for saved_id, entry in (entries or {saved_id: {} for saved_id in ids[:1] if tree}).items():
+        own = {key: tensor for key, (tensor, _) in records[saved_id].items()}
         # safetensors refuses a tensor that is listed twice. The loader reads the first, which
         # is the live one, so a checkpoint that is kept in memory stays of one moment.
         mirrored = map_tensors(torch.clone, tree) if state else tree
-        state[saved_id] = {**mirrored, **own, **listed(entry)}
-    for source, value in adapter.shown.items():
-        if isinstance(value, torch.Tensor):  # which the replays of a CUDA graph overwrite
-            for group in checkpoint["param_groups"][source.group : source.group + 1]:
-                group[source.key] = map_tensors(torch.clone, group[source.key])
-    if adapter.decoupled and not called_by_distributed_checkpoint():
+        held = {k: x for k, x in listed(entry).items() if k not in tree or x is not tree[k]}
+        state[saved_id] = {**mirrored, **own, **held}
+    _save_schedules(optimizer, adapter, checkpoint["param_groups"])
+    # A released distributed checkpoint lacks this key, and would not load if asked for it.
+    if adapter.decoupled and not adapter.optional and not called_by_distributed_checkpoint():
         for group in checkpoint["param_groups"]:
             group.setdefault(DECOUPLED, True)
-    return {**checkpoint, "state": state, VERSION: FORMAT_VERSION}
+    checkpoint = {**checkpoint, "state": {**checkpoint["state"], **state}, VERSION: FORMAT_VERSION}
+    if in_process_group() and not adapter.is_blank and adapter.compresses:
+        _add_other_formats(adapter.current(optimizer).plan_over(params_of(groups)), state)
+    if adapter.torch_keys is None:
+        return checkpoint
+    plan = adapter.current(optimizer).plan_over(params_of(groups))
+    checkpoint = without_unused_entries(plan, checkpoint)
+    return with_torchs_keys(plan, checkpoint, adapter.optional) if adapter.optional else checkpoint
+
+
+def _save_schedules(
+    optimizer: torch.optim.Optimizer, adapter: AdapterState, groups: list[dict[str, Any]]
+) -> None:
+    """Save a scheduled value as a number, although the groups on a GPU show it as a tensor.
+
+    A distributed checkpoint loads a number into either, but a tensor only into a tensor. Earlier
+    releases saved tensors on a GPU, so there an optimizer that has yet to step asks for one.
+    """
+
+    if not adapter.shown:
+        return
+    is_new = adapter.is_blank or not optimizer.state
+    asks_for_tensors = is_new and not devices.is_on_host(adapter.plan(optimizer).device)
+
+    def saved(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(saved, value))
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return value.clone()
+        return float(value)
+
+    for g, key, place in [source for source in adapter.shown if source.group < len(groups)]:
+        groups[g][key] = value = saved(groups[g][key])
+        if asks_for_tensors and place is None:
+            groups[g][key] = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _add_other_formats(plan: Plan, state: dict[int, dict[str, Any]]) -> None:
+    """Sharding decides whether some leaves can have int8 state, so these are saved in both ways."""
+    for leaf, entry in state.items():
+        for stage in plan.route(leaf):
+            stored_as = plan.kept(stage, leaf).format
+            if stored_as is not None and stage.stored_as[leaf] == torch.int8:
+                entry |= in_other_format(entry, stage.prefix, stored_as, plan.leaves.tensors[leaf])
 
 
 class Load:
@@ -57,8 +104,7 @@ class Load:
     def take_out(self, _: Any, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
         if self.over:
             return None
-        groups = self._optimizer.param_groups
-        self._loaded = read_checkpoint(checkpoint, groups, self._adapter, self._strict)
+        self._loaded = read_checkpoint(checkpoint, self._optimizer, self._adapter, self._strict)
         groups = [{**group, "params": range(len(group["params"]))} for group in self._loaded.groups]
         return {"state": {}, "param_groups": groups}
 
@@ -74,7 +120,8 @@ class Load:
             if entry is not None:
                 optimizer.state[param] = unlisted.new_entry(entry, record)
         unlisted.store(groups, optimizer.state, saved.records)
-        adapter.unlisted, adapter.shown = unlisted, {}
+        optimizer.state.update(self._loaded.foreign)
+        adapter.unlisted, adapter.shown, adapter.is_blank = unlisted, {}, False
         adapter.adopt(None)
         adapter.show_schedules(optimizer)
 
@@ -88,30 +135,3 @@ class Load:
     def report(self) -> LoadReport:
         assert self._loaded is not None
         return self._loaded.report
-
-
-def without_unused_entries(
-    optimizer: torch.optim.Optimizer, adapter: AdapterState, checkpoint: dict[str, Any]
-) -> dict[str, Any]:
-    """Leave out the entries that are as they were made. torch would take them for a history."""
-    params, state = params_of(optimizer.param_groups), checkpoint["state"]
-    unused = [i for i in range(len(params)) if i in state and not _has_counted(state[i])]
-    if not unused or called_by_distributed_checkpoint():
-        return checkpoint
-    plan = adapter.current(optimizer).plan_over(params)
-    for i in unused:
-        first = plan.first_leaf_states({i: params[i].detach()})[i]
-        held = {key: x for key, x in state[i].items() if key not in plan.tree_scalars}
-        if all(key in first and _equal(held[key], first[key]) for key in held):
-            del state[i]
-    return checkpoint
-
-
-def _has_counted(entry: dict[str, Any]) -> bool:
-    return any(key.endswith("step") and value != 0 for key, value in entry.items())
-
-
-def _equal(held: Any, first: torch.Tensor) -> bool:
-    return (
-        isinstance(held, torch.Tensor) and held.shape == first.shape and first.equal(held.to(first))
-    )

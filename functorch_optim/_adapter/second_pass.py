@@ -172,7 +172,9 @@ class Passes:
             stack.enter_context(buffers_kept(module))
             if draws is not None:
                 self._device_draws = stack.enter_context(draws.replayed())
-            for param in params:
+            if then_steps:
+                self.accumulation.clear(params)
+            for param in () if then_steps else params:
                 param.grad = None
             yield needed
             for param in params:  # This must happen before the weights are restored.

@@ -10,20 +10,22 @@ from torch import Tensor, nn
 from .._engine.engine import Engine, PartialStep, for_lasting_tensors
 from .._engine.sam import Perturbation
 from .._engine.worker import PlainInputs
+from .._plan.builder import stages_without_leaves
 from .._plan.plan import Plan, showing_the_rate
 from .._plan.stage import METRICS
 from .._rule.transformation import GradientTransformation
 from .._step.asking import with_examples
-from .._step.checkpoint import signature
+from .._step.checkpoint import FORMAT_VERSION, signature
 from .._step.objective import Grads
 from .._step.program import of_leaf
 from .._step.state import metrics
 from .._trees.leaves import check_tensor
 from .._trees.names import NameFinder, aliases_in
+from .._trees.structure import are_equal
 from .binding import Binding
 from .decay_placement import decays_after_normalising
 from .reader import GroupReader, Source
-from .ungrouped import ParamGroup, UngroupedPlan, params_of
+from .ungrouped import CHAIN, VERSION, ParamGroup, UngroupedPlan, params_of
 from .unlisted import Unlisted, listed
 
 PER_EXAMPLE = "per_example_grads"
@@ -37,6 +39,8 @@ class AdapterState:
     """
 
     is_within_a_step = False  # True while only some parameters have been stepped.
+    is_blank = False  # True while the state is as it was made for a distributed checkpoint to fill.
+    torch_keys: frozenset[str] | None = None  # The group keys of the torch class that it replaces.
 
     def __init__(
         self, tx: GradientTransformation, module: nn.Module | None, compiled: bool
@@ -58,9 +62,29 @@ class AdapterState:
     def decoupled(self) -> bool:
         return decays_after_normalising(self.tx)
 
+    @property
+    def compresses(self) -> bool:
+        return self.reader is None or any(stage.stored_as for stage in self.reader.plan.stages)
+
+    @functools.cached_property
+    def optional(self) -> dict[str, Any]:
+        """If the groups are to look like torch's: the keys that they lack at these values."""
+        stages = [] if self.torch_keys is None else stages_without_leaves(self.tx)
+        values = {s.group_key(n): s.values[n].distinct[0] for s in stages for n in s.listed()}
+        if self.torch_keys is None or any(value.scheduled for value in values.values()):
+            return {}
+        own = {key: value.given for key, value in values.items() if key not in self.torch_keys}
+        return {**own, VERSION: FORMAT_VERSION, CHAIN: self.signature}
+
+    def without_optional(self, group: ParamGroup) -> ParamGroup:
+        optional = self.optional
+        return {
+            k: x for k, x in group.items() if k not in optional or not are_equal(x, optional[k])
+        }
+
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
         ungrouped = UngroupedPlan(self.tx, groups, aliases_in(self.module))
-        return GroupReader(ungrouped, groups, lambda param: bool(state.get(param)))
+        return GroupReader(ungrouped, groups, lambda param: bool(state.get(param)), self.optional)
 
     def adopt(self, reader: GroupReader | None) -> None:
         """With `None`, all is derived anew from the groups and the state."""
@@ -99,6 +123,8 @@ class AdapterState:
             reader, engine, binding = self._bind(optimizer, reader, params)
         elif check_schedules:
             reader.check_schedules(groups, engine.storage.scalars, self.shown)
+        if binding.shared is not None:
+            binding.shared.read()
         frozen = reader.plan.frozen
         if True in frozen:
             grads = reader.plan.without_frozen(grads + [None] * (len(frozen) - len(grads)))
@@ -106,6 +132,13 @@ class AdapterState:
         if binding.plain is not None:
             states = binding.plain.read(list(map(optimizer.state.get, params)), self.unlisted.tree)
         return engine, grads, PlainInputs(params, states, extras)
+
+    def make_blank_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Create the state without a step, for `torch.distributed.checkpoint` to fill."""
+        self.prepare(optimizer, {}, check_schedules=False)
+        if not self.optional:
+            self.unlisted.list_all(optimizer.param_groups, optimizer.state)
+        self._binding, self.is_blank = None, True
 
     def still_binds(self, optimizer: torch.optim.Optimizer, engine: Engine) -> bool:
         """Whether `prepare` would give this engine again, as it is."""
@@ -127,13 +160,14 @@ class AdapterState:
                 # torch's own optimizers could not go on from a step that is an integer.
                 engine = Engine(plan, self.compiled, rate_metrics=False, as_floats=["step"])
             binding = Binding(optimizer, plan, engine, self.unlisted)
-        self.reader, self._engine, self._binding = reader, engine, binding
+        self.reader, self._engine, self._binding, self.is_blank = reader, engine, binding, False
         return reader, engine, binding
 
     def shared(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Tensor]:
         """The tree's scalars. One that was put into an entry takes their place at the next step."""
         state = optimizer.state
-        return self.unlisted.tree_for(state) | listed(next(iter(state.values()), None))
+        first = next((entry for key, entry in state.items() if isinstance(key, Tensor)), None)
+        return self.unlisted.tree_for(state) | listed(first)
 
     def show_schedules(self, optimizer: torch.optim.Optimizer) -> None:
         reader = self.current(optimizer)
@@ -162,6 +196,8 @@ class AdapterState:
                 report, plain_states = after.step(grads, inputs)
             else:
                 report, plain_states = engine.step(grads, inputs, partial=partial)
+            if binding.shared is not None:
+                binding.shared.write()
             if binding.plain is not None:
                 entries = list(map(optimizer.state.get, inputs.params))
                 binding.plain.write(plain_states, entries, self.unlisted.tree)

@@ -45,7 +45,8 @@ def check_torch_groups(
                 raise foreign(f"it sets {key}={saved[key]}, which no stage reads")
         for stage in route:
             names = [name for name in stage.listed() if stage.values[name].field.is_hyperparameter]
-            lacking = [key for key in map(stage.group_key, names) if key not in saved]
+            keys = [key for key in map(stage.group_key, names) if key in groups[g]]
+            lacking = [key for key in keys if key not in saved]
             if stage.rule.role == "optimizer" and lacking:
                 raise foreign(f"it lacks the {listing(lacking[:1])} of {stage.title}")
         # Where our groups have the key, as torch's do, the checkpoint's value replaces it.

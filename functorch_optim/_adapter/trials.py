@@ -149,8 +149,7 @@ class Trials:
 
         self._undo = undo
         try:
-            for param in params:
-                param.grad = None
+            self._accumulation.clear(params)
             copy_all(buffers, list(weights.values()))
             torch.clear_autocast_cache()
             yield

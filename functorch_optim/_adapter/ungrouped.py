@@ -19,6 +19,8 @@ from .._trees.leaves import Leaves, Members, check_tensor
 
 ParamGroup: TypeAlias = dict[str, Any]
 Names: TypeAlias = Mapping[Tensor, list[str]]  # These are each parameter's names in the module.
+# These two are in each group, because torch.distributed.checkpoint drops other top-level keys.
+VERSION, CHAIN = "format_version", "chain"
 UNNAMED = "#"  # This begins the name that a nameless parameter gets among named ones.
 
 
@@ -115,7 +117,8 @@ class UngroupedPlan:
         unrated = within.difference(*rated)
         stages, lacks_one = [], not rated
         for stage in self.stages:  # Stages that read the new weights must see its effect.
-            if stage.rule.role in ("weights", "rounding") and (own := unrated & stage.reach):
+            reads_weights = stage.rule.role in ("weights", "constraint", "rounding")
+            if reads_weights and (own := unrated & stage.reach):
                 stages += self.builder.stages(lr_multiplier(), own)
                 unrated, lacks_one = unrated - own, False
             stages.append(stage)

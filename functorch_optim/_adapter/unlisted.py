@@ -3,19 +3,21 @@
 Tools that prune or offload a model treat every key but `step` as a tensor like the parameter. And a
 fact about the whole tree must outlive any one entry. So counts and metrics live here. An entry
 still answers for them by key, and checkpoints hold them in every entry.
+
+The flattened mode of `torch.distributed.checkpoint` loads only the keys that an entry lists. So
+state that was made for it to fill, and has never been stepped, lists them all.
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from .._compat.callers import called_by_distributed_checkpoint
 from .._compat.torch_keys import TORCH_SCALARS
 from .._plan.plan import Plan
 from .._rule.specs import StateSpec
-from .ungrouped import ParamGroup
+from .ungrouped import ParamGroup, params_of
 
 Entries: TypeAlias = Mapping[Tensor, dict[str, Any]]
 # For each key: its tensor, and the listed key without which it is void, if there is one.
@@ -37,12 +39,6 @@ class Entry(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
-
-    def __iter__(self) -> Iterator[str]:
-        # Its flattened mode loads only the keys that it finds here.
-        if called_by_distributed_checkpoint():
-            return iter({**self.tree, **self.record, **listed(self)})
-        return super().__iter__()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Entry":
         twin = Entry(copy.deepcopy(listed(self), memo))
@@ -74,7 +70,8 @@ class Unlisted:
 
     def tree_for(self, state: Entries) -> dict[str, Any]:
         """The tree's scalars. If every entry is from an earlier copy, they go back to that too."""
-        trees = (entry.tree if isinstance(entry, Entry) else self.tree for entry in state.values())
+        entries = (entry for key, entry in state.items() if isinstance(key, Tensor))
+        trees = (entry.tree if isinstance(entry, Entry) else self.tree for entry in entries)
         first = next(trees, self.tree)
         rolled_back = first is not self.tree and all(tree is first for tree in trees)
         return dict(first if rolled_back else self.tree)
@@ -107,6 +104,12 @@ class Unlisted:
             for entry, record in zip(map(state.get, params), own, strict=True):
                 if isinstance(entry, Entry):
                     entry.record, entry.tree = record, self.tree
+
+    def list_all(self, groups: Sequence[ParamGroup], state: Entries) -> None:
+        """Put the scalars into the entries. The next step takes them out again."""
+        for param, record in zip(params_of(groups), self.records(groups, state), strict=True):
+            if param in state:
+                state[param].update({**self.tree, **{key: x for key, (x, _) in record.items()}})
 
     def new_entry(self, held: Mapping[str, Any], record: Record) -> Entry:
         entry = Entry(held)

@@ -41,3 +41,8 @@ def uploaded(
 def as_device_tensor(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Python's numbers on the device, without waiting for it."""
     return uploaded(torch.tensor(values, dtype=dtype, device="cpu"), device, dtype)
+
+
+def is_on_host(device: torch.device) -> bool:
+    """Whether reading a tensor there waits for nothing. Tests have a CPU say no, too."""
+    return device.type == "cpu"

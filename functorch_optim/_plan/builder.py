@@ -13,7 +13,7 @@ from .._trees.leaves import Leaves, Members
 from .._trees.pairs import is_inexact
 from .._trees.selectors import Mask, Selector, both, select, without
 from .stage import Stage
-from .values import PerLeaf, flags, per_leaf
+from .values import PerLeaf, as_option, flags, per_leaf
 
 _NO_RULE = Rule()
 
@@ -62,6 +62,11 @@ class PlanBuilder:
                     values[f"{key}.{i}"] = per_leaf(where, given[i], item, leaves)
             elif field.kind is not MASK:
                 values[key] = per_leaf(where, given, field, leaves)
+            elif key in rule.leaf_options:
+                if isinstance(given, Selector):
+                    given._warn_of_doubts(leaves, within)
+                if chosen := both(within, self._select(given)):
+                    values[key] = as_option(chosen, len(leaves.names))
             elif key != "mask":
                 values[key] = flags(both(within, self._select(given)), len(leaves.names))
         members, mask = within, getattr(rule, "mask", None)

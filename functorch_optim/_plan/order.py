@@ -24,12 +24,18 @@ def _impossible(earlier: Stage, later: Stage) -> str | None:
             f"{later.title} after {earlier.title} would work on an update that is already rounded. "
             f"Move {earlier.title} to the end of the chain."
         )
+    accumulates = has_role(earlier.rule, Gate) and not earlier.rule.needs_grad
+    if later.needs == "examples" and accumulates:
+        return (
+            f"{later.title} takes the per-example gradients, so it cannot stand inside or after "
+            f"{earlier.name}. Begin the chain with it: chain({later.title}, {earlier.name}(...)). "
+            "That adds noise to each of a batch's k parts, so divide noise_multiplier by sqrt(k)."
+        )
     if later.needs == "examples" and not earlier.disabled:
         return (
             f"{later.title} takes the per-example gradients, so {earlier.title} before it would "
             f"have no effect. Begin the chain with {later.title}."
         )
-    accumulates = has_role(earlier.rule, Gate) and not earlier.rule.needs_grad
     for one, other in ((earlier, later), (later, earlier)):
         if one.needs is not None and has_role(other.rule, Ascent):
             return f"{one.title} cannot work with the second gradient of {other.title}. Drop one."
@@ -79,6 +85,15 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
             f"maximize=True after {earlier.title} would perturb the weights the wrong way. "
             f"Write chain(scale(-1), {earlier.title}, ...) instead.{waiver}"
         )
+    for search, bound, harm in (
+        (earlier, later, "moves the weights off the line that was searched, so the loss may rise"),
+        (later, earlier, "may step beyond the constraint"),
+    ):
+        if search.needs == "objective" and bound.rule.role == "constraint":
+            return (
+                f"{later.title} after {earlier.title} {harm}. Drop the search, or write the "
+                f"constraint into the model, as softplus(w) keeps a weight positive.{waiver}"
+            )
     harms = {
         "decay": "makes the weights grow",
         "optimizer": "cancels the learning rate",
@@ -86,7 +101,7 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
     }
     if role in harms and _flips(route, j) and not later.disabled:
         harm, moved, place = harms[role], i, j
-    elif earlier.rule.role == "weights" and _flips(route, i):
+    elif earlier.rule.role in ("weights", "constraint") and _flips(route, i):
         harm, moved, place = f"hands {earlier.title} gradients instead of steps", j, i
     else:
         return None

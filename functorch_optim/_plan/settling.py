@@ -9,6 +9,7 @@ from .._rule.roles import Comparison, Gate, has_role
 from .._rule.rule import Rule, options_only
 from .._trees.leaves import Members
 from .._trees.selectors import both
+from .._trees.structure import are_equal
 from .stage import COUNT, Stage
 from .values import flags
 
@@ -81,7 +82,7 @@ def _variants(stage: Stage) -> tuple[tuple[Rule, ...], dict[int, int]]:
         for name, own in stage.values.items()
         if own.field.is_option
         and not own.field.traits.off_at_zero
-        and any(_differs(value.given, getattr(rule, name)) for value in own.distinct)
+        and not all([are_equal(value.given, getattr(rule, name)) for value in own.distinct])
     ]
     for name in changed:
         if name not in rule.leaf_options:
@@ -96,9 +97,3 @@ def _variants(stage: Stage) -> tuple[tuple[Rule, ...], dict[int, int]]:
     places = {values: place for place, values in enumerate(dict.fromkeys(options))}
     variants = [options_only(rule._with(dict(zip(changed, v, strict=True)))) for v in places]
     return tuple(variants), {i: places[values] for i, values in zip(leaves, options, strict=True)}
-
-
-def _differs(first: object, second: object) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return not (first is second or first.equal(second))
-    return first is not second and first != second

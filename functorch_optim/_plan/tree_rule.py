@@ -41,7 +41,7 @@ class TreeRule(Checked, Composite):
         tensor(-1.5000)
     """
 
-    role: ClassVar[Literal["optimizer", "rate", "weights"] | None] = None
+    role: ClassVar[Literal["optimizer", "rate", "weights", "constraint"] | None] = None
     """What the rule is to the checks of a chain's order, as in `Rule`."""
     takes: ClassVar[Literal["objective", "examples"] | None] = None
     """What `update_tree` gets as a fourth argument: an `Objective`, or the per-example gradients,

@@ -98,6 +98,12 @@ def flags(chosen: Members, leaves: int) -> PerLeaf:
     return PerLeaf((Value(0.0), Value(1.0)), {i: 1 for i in chosen}, _FLAG, leaves)
 
 
+def as_option(chosen: Members, leaves: int) -> PerLeaf:
+    """An option that is True for the chosen leaves and False for the rest."""
+    field = Field(bool, traits=_FLAG.traits)
+    return PerLeaf((Value(False), Value(True)), {i: 1 for i in chosen}, field, leaves)
+
+
 def split_name(name: str) -> tuple[str, int | None]:
     """The field that a value belongs to, and its place if the field is a tuple such as `betas`."""
     field, _, place = name.partition(".")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._trees.shards import as_shard_of, local, sharding_of, split_axes
+from .._trees.shards import as_shard_of, distributed_like, joined, local, sharding_of, split_axes
 from . import int8_blocks
 from .formula import formula_of
 from .numerics import promote, rounded_at_random
@@ -133,7 +133,9 @@ def reformatted(
         key = prefix + name
         codes, scales = entry.get(key + CODES), entry.get(key + SCALES)
         if stored_as is not None and in_blocks and name in stored_as.keys:
-            if _has_shape(entry.get(key), spec.shape):
+            if _repeats(entry.get(key), codes, scales):
+                del entry[key]
+            elif _has_shape(entry.get(key), spec.shape):
                 stored = stored_as.nearest({name: _in_whole_blocks(entry.pop(key))})
                 entry.update({prefix + own: tensor for own, tensor in stored.items()})
         elif (
@@ -146,10 +148,39 @@ def reformatted(
     return entry
 
 
+def in_other_format(
+    entry: Mapping[str, Any], prefix: str, stored_as: Format, param: Tensor
+) -> dict[str, Tensor]:
+    """If shards of rows would give an int8 leaf bf16 state: its entries in the form that it lacks.
+
+    bf16 holds the value of every code exactly.
+    """
+    other = {}
+    for key in (
+        [] if int8_blocks.fills_rows(param.shape) and stored_as.in_blocks else stored_as.keys
+    ):
+        key = prefix + key
+        if stored_as.in_blocks and key + CODES in entry:
+            other[key] = expanded(entry[key + CODES], entry[key + SCALES]).bfloat16()
+        elif key in entry:
+            whole = entry[key] if sharding_of(param) is None else joined(entry[key])
+            for ending, own in zip((CODES, SCALES), _nearest_codes(whole), strict=True):
+                other[key + ending] = distributed_like(own, param)
+    return other
+
+
 def expanded(codes: Tensor, scales: Tensor) -> Tensor:
     """The values in float32, of a whole leaf or of a DTensor."""
     own = _slices(scales.float(), _SLICE // int8_blocks.BLOCK)
     return _whole(list(map(int8_blocks.decoded, _slices(codes), own)), codes, False)
+
+
+def _repeats(values: Any, codes: Any, scales: Any) -> bool:
+    """Whether these are the values of the codes, as `in_other_format` adds them."""
+    if not all(type(x) is Tensor for x in (values, codes, scales)):
+        return False
+    fits = values.shape == codes.shape and scales.shape == int8_blocks.scales_shape(codes.shape)
+    return bool(fits and values.equal(expanded(codes, scales).to(values)))
 
 
 def _in_whole_blocks(saved: Any) -> Tensor:

@@ -22,6 +22,7 @@ BLOCK = 64
 _FRACTION = 23  # the bits of a float32's mantissa
 _EXPONENT = 0xFF << _FRACTION
 _LAYOUT = _FRACTION - 3  # where a scale keeps the number of its codes' mantissa bits
+_HALF = 126 << _FRACTION  # These are the bits of 0.5.
 
 
 def scales_shape(shape: torch.Size) -> torch.Size:
@@ -60,9 +61,10 @@ def decoded(codes: Tensor, scales: Tensor) -> Tensor:
 def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]:
     """The codes, still in int32, and a column of scales.
 
-    It rounds without bias, or else to the nearest code. A positive value among no negative ones
-    never becomes 0, because a step may divide by it. A block with an infinity or a NaN does not
-    come back finite.
+    It rounds without bias, or else to the nearest code. But a value below half of code 1 becomes 0,
+    because rounding it up would multiply its step. A positive value among no negative ones never
+    becomes 0, because a step may divide by it. A block with an infinity or a NaN does not come back
+    finite.
     """
     blocks = computed_once(in_blocks(values.detach().float()))
     sizes = blocks.abs()
@@ -76,6 +78,7 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
     chance = 1 << (BITS - 1) if random_bits is None else in_blocks(random_bits)
     carry, dropped = chance >> (mantissa + (BITS - _FRACTION)), _FRACTION - mantissa
     size = ((bits + carry) >> dropped) - ((126 + mantissa) << mantissa)
+    size = size & ((_HALF - 1 - _bits(units)) >> 31)
     size = torch.maximum(size, torch.minimum(_bits(sizes), (_bits(scales) >> 31) + 1))
     codes = (size ^ (~((_bits(blocks) & _bits(scales)) >> 24) & 128)) - 128
     return shaped_like(codes, values), scales

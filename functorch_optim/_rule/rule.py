@@ -15,7 +15,8 @@ from .transformation import GradientTransformation
 LeafState: TypeAlias = dict[str, Tensor]
 Stepped: TypeAlias = tuple[Tensor, LeafState]
 Role: TypeAlias = (
-    Literal["optimizer", "decay", "rate", "weights", "ascent", "gate", "rounding", "comparison"]
+    Literal["optimizer", "decay", "rate", "weights", "constraint"]
+    | Literal["ascent", "gate", "rounding", "comparison"]
     | None
 )
 INCOMING = "incoming"  # A comparison finds the earlier update under this key of its `state`.
@@ -53,9 +54,10 @@ class Rule(Checked, GradientTransformation):
 
     role: ClassVar[Role] = None
     """What the rule is to the checks of its chain's order: `"optimizer"` normalises the gradient,
-    `"decay"` adds weight decay, `"rate"` owns `lr` and negates, and `"weights"` reads the new
-    weights. `"gate"`, `"ascent"`, `"rounding"` and `"comparison"` are the roles of the subclasses
-    `fo.Gate`, `fo.Ascent`, `fo.Rounding` and `fo.Comparison`."""
+    `"decay"` adds weight decay, `"rate"` owns `lr` and negates, `"weights"` reads the new weights,
+    and `"constraint"` also keeps them in a set. `"gate"`, `"ascent"`, `"rounding"` and
+    `"comparison"` are the roles of the subclasses `fo.Gate`, `fo.Ascent`, `fo.Rounding` and
+    `fo.Comparison`."""
     elementwise: ClassVar[bool] = True
     """Whether hooks may be given slices of a leaf, or many leaves packed together. The engine
     verifies this before it relies on it. False keeps each leaf whole without a check."""
@@ -73,12 +75,16 @@ class Rule(Checked, GradientTransformation):
     """Scalar state of the whole tree, with its first values."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The tree scalars that `fo.metrics` reports."""
+    reports_skipped: ClassVar[bool] = False
+    """Whether the rule's metrics come from the step's sums alone, so that they can also show a step
+    that a gate has skipped. No hook may read them."""
     sums: ClassVar[tuple[str, ...]] = ()
     """Names for the sums of the tensors that `measure` returns."""
     sums_per_leaf: ClassVar[bool] = False
     """Whether each sum spans one leaf, and not the tree."""
     leaf_options: ClassVar[tuple[str, ...]] = ()
-    """Options that only the leaf hooks read. A param group may set them for its own leaves."""
+    """Options that only the leaf hooks read. A param group may set them for its own leaves. If one
+    is annotated `fo.Mask`, it `is True` in the hooks of just the leaves that it selects."""
     needs_grad: ClassVar[bool] = True
     """False also runs the rule on a leaf without a gradient, with zeros for `grad` and with
     `s.has_grad` at 0. Such a leaf stays where it is, unless `scalars` returns `has_grad` as 1."""
@@ -238,7 +244,9 @@ def options_only(rule: Rule) -> Rule:
     """A copy whose hyperparameters and masks cannot be read: all that a kernel may depend on."""
     if torch.compiler.is_compiling():
         return rule
-    return rule._with({n: _READ_FROM_SCALARS for n, f in rule._fields.items() if not f.is_option})
+    hidden = [n for n, field in rule._fields.items() if not field.is_option]
+    selected = [n for n in rule.leaf_options if getattr(rule, n) is True]
+    return rule._with({n: _READ_FROM_SCALARS for n in hidden if n not in selected})
 
 
 def identity_of(rule: Rule) -> Hashable:

@@ -123,5 +123,6 @@ def with_examples(
     for i in _trained(plan):
         own = present[i] if i in present else params[i].new_zeros((*batch, *params[i].shape))
         examples[i] = promote(as_pairs(own))
-    zeros = [torch.zeros_like(params[i]) if i in present else None for i in range(len(names))]
+    # A leaf without gradients is stepped too: without noise, it would reveal that fact.
+    zeros = [None if own is None else torch.zeros_like(params[i]) for i, own in enumerate(examples)]
     return zeros, {**extras, EXAMPLES: examples}

@@ -18,6 +18,7 @@ from .._trees.leaves import Leaves, leaves_of
 from .._trees.messages import difference
 from .._trees.structure import Path, Tree, flatten
 from .matching import continued_clocks, matching_keys, orphaned_tree_keys
+from .regrouped import outdated_keys, regrouped_leaves, warn_of_restarts
 
 FORMAT_VERSION = 1
 
@@ -143,6 +144,8 @@ def load_state_dict(
         numbers = dict(zip(named.names, named.numbered, strict=True))
         old = [_key((*p[:-1], *[numbers.get(n, n) for n in p[-1:]])) for p in flat.numbered_paths]
         keys = max(keys, old, key=lambda spelled: len(saved.keys() & spelled))
+    if strict and saved.keys() != set(keys):
+        saved = _with_restarts(plan, saved, dict(zip(keys, firsts, strict=True)))
     if not strict:
         saved = dict(zip(keys, firsts, strict=True)) | _matching(plan, saved, keys, firsts)
     if saved.keys() != set(keys):
@@ -181,6 +184,22 @@ def _in_own_formats(plan: Plan, saved: Mapping[str, Any]) -> dict[str, Any]:
         for key in own:
             saved.pop(f"{key}/{name}", None)
         saved |= {f"{key}/{name}": value for key, value in plan.in_own_formats(i, own).items()}
+    return saved
+
+
+def _with_restarts(
+    plan: Plan, saved: Mapping[str, Any], firsts: Mapping[str, Any]
+) -> dict[str, Any]:
+    by_leaf, saved, restarted = _by_leaf(saved), dict(saved), []
+    for i in sorted(regrouped_leaves(plan.leaves)):
+        name = plan.leaves.names[i]
+        if outdated := outdated_keys(plan, i, by_leaf.get(name, {})):
+            restarted.append(name)
+            for key in outdated:
+                del saved[f"{key}/{name}"]
+            for key in plan.leaf_specs(i):
+                saved.setdefault(f"{key}/{name}", firsts[f"{key}/{name}"])
+    warn_of_restarts(restarted)
     return saved
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._plan.plan import Plan
 from .._plan.settling import IS_MEMBER
-from .._plan.stage import COUNT, Stage
+from .._plan.stage import COUNT, METRICS, Stage
 from .._plan.table import Values
 from .._rule.numerics import scalar_dtype
 from .._rule.random_bits import RANDOM_KEY, step_keys
@@ -78,7 +78,8 @@ def run(
     outcome = Outcome({COUNT: scalars[COUNT] + 1} if COUNT in scalars else {}, {}, {})
     flow = _Flow(inputs.has_grad)
     roundings: list[StageInputs] = []  # They wait for the last pass, as they move others' state.
-    for stage in stages:
+    sees_skipped = False  # True while the update of a skipped step has not been set to zero.
+    for i, stage in enumerate(stages, start=1):
         rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
         values = _random_key(plan, stage, inputs, dtype)
         if stage.plain is not None:
@@ -97,7 +98,8 @@ def run(
         if type(rule).prepare is not Rule.prepare:
             values.update(executor.scalars(stage, "prepare", values))
         if rule.sums:
-            sums = executor.measure(StageInputs(stage, values, on, on))
+            counted = flow.on(flow.around[stage.inside]) if sees_skipped else on
+            sums = executor.measure(StageInputs(stage, values, counted, counted))
             values.update(dict(zip(rule.sums, sums, strict=True)))
         has_scalars = type(rule).scalars is not Rule.scalars
         computed = executor.scalars(stage, "scalars", values) if has_scalars else {}
@@ -112,13 +114,18 @@ def run(
             passes = flow.on(stage.inside)
         if stage.opens is not None and has_role(rule, Gate):
             opened = outcome.opened[stage.position] = _opened(stage, computed, values)
-            flow.add_gate(stage.opens, _and(tree_on, opened))
+            flow.add_gate(stage, _and(tree_on, opened))
             passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
             outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
-        given = StageInputs(stage, values, on, passes)
+        _note_scalars(StageInputs(stage, values, on, on), computed, scalars, tree_on, outcome)
+        if rule.reports_skipped and stage.inside in flow.around:
+            _note_skipped(stage, computed, scalars, flow, sees_skipped, outcome)
+        gate = stage.inside if sees_skipped else stage.opens
+        sees_skipped = gate in flow.around and _reports_next(stage, gate, stages[i : i + 1])
+        given = StageInputs(
+            stage, values, on, flow.on(flow.around[gate]) if sees_skipped else passes
+        )
         (roundings.append if stage.position in plan.roundings else executor.apply)(given)
-
-        _note_scalars(given, computed, scalars, tree_on, outcome)
         for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
             outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
     for given in roundings:
@@ -130,15 +137,19 @@ class _Flow:
     """Which leaves have an update at this point of the chain, and which gates are open."""
 
     def __init__(self, has_grad: Tensor | None) -> None:
-        self._gates: dict[int, Tensor] = {}
+        self._gates: dict[int | None, Tensor] = {}
+        # For each gate that drops updates, and does not save them up: the gate around it.
+        self.around: dict[int | None, int | None] = {}
         self.set_has_grad(has_grad)
 
     def set_has_grad(self, has_grad: Tensor | None) -> None:
         self.has_grad = has_grad
         self._on: dict[int, Tensor] = {}  # A gate's stages share one tensor, to be read once.
 
-    def add_gate(self, gate: int, is_open: Tensor) -> None:
-        self._gates[gate] = is_open
+    def add_gate(self, gate: Stage, is_open: Tensor) -> None:
+        self._gates[gate.opens] = is_open
+        if gate.rule.needs_grad:
+            self.around[gate.opens] = gate.inside
 
     def tree_on(self, gate: int | None) -> Tensor | None:
         return None if gate is None else self._gates[gate]
@@ -206,6 +217,37 @@ def _note_scalars(
             outcome.scalars[key] = _next(new, scalars[key], tree_on)
     if stage.has_rate and "lr" in computed:
         outcome.rates[stage.position] = computed["lr"]
+
+
+def _reports_next(stage: Stage, gate: int | None, following: Sequence[Stage]) -> bool:
+    """Whether the next stage is to measure this one's update, even if their gate is closed."""
+    return any(
+        [
+            s.rule.reports_skipped and s.inside == gate and s.members == stage.members
+            for s in following
+        ]
+    )
+
+
+def _note_skipped(
+    stage: Stage,
+    computed: Values,
+    scalars: Mapping[str, Tensor],
+    flow: _Flow,
+    sees_skipped: bool,
+    outcome: Outcome,
+) -> None:
+    """Write the metrics on a skipped step too. They are NaN if the update did not get this far."""
+    arrives = flow.tree_on(flow.around[stage.inside] if sees_skipped else stage.inside)
+    gate, rule = stage.inside, stage.rule
+    while gate in flow.around:
+        gate = flow.around[gate]
+    names = [name for name in computed if name in rule.metrics or name.startswith(METRICS)]
+    shown = {name: computed[name] for name in names}
+    if arrives is not None:
+        shown = {name: torch.where(arrives, x, torch.nan) for name, x in shown.items()}
+    given = StageInputs(stage, shown, flow.on(gate), None)
+    _note_scalars(given, shown, scalars, flow.tree_on(gate), outcome)
 
 
 def _true(device: torch.device) -> Tensor:

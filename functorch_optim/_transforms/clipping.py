@@ -35,6 +35,7 @@ class clip_by_global_norm(Rule):
     sums = ("squares",)
     tree_scalars = {"grad_norm": 0.0}
     metrics = ("grad_norm",)
+    reports_skipped = True
 
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
         return (grad * grad,)

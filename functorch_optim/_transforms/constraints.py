@@ -19,8 +19,8 @@ from .._trees.structure import Tree
 class project(TreeRule):
     """Change the update so that it leads to the projection of the new weights: `P(w + u) - w`.
 
-    It goes after the learning rate. The weights are in the set up to the rounding of that sum.
-    A leaf without a gradient stays where it is.
+    It goes after the learning rate, without a line search. The weights are in the set up to the
+    rounding of that sum. A leaf without a gradient stays where it is.
 
     Args:
         projection: A function from a tree to a tree, such as those of `fo.projections`.
@@ -36,7 +36,7 @@ class project(TreeRule):
     projection: Callable[[Any], Any]
     mask: Mask | None = None
 
-    role = "weights"
+    role = "constraint"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +68,7 @@ class keep_params_nonnegative(Rule):
 
     mask: Mask | None = None
 
-    role = "weights"
+    role = "constraint"
     takes_complex = False
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:

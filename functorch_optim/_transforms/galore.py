@@ -13,6 +13,7 @@ from .._rule.transformation import GradientTransformation
 from .._trees.selectors import Mask
 from .adam import AdamMoments, adam_step
 from .descent import descend
+from .stacks import EXPERTS, init_each, set_pickled_state, update_each
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class scale_by_galore(AdamMoments):
         rank: The number of singular vectors to keep, if the matrix has so many.
         update_proj_gap: The number of steps between two decompositions.
         scale: The factor of a matrix's update.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
 
     Examples:
         >>> fo.scale_by_galore(rank=4).init(torch.zeros(100, 30))["exp_avg"][""].shape
@@ -44,12 +46,18 @@ class scale_by_galore(AdamMoments):
     rank: PositiveCount = 128
     update_proj_gap: PositiveCount = 200
     scale: NonNegative = 0.25
+    stacks: Mask = EXPERTS
 
     elementwise = False
     branch_scalars = ("refreshes",)
-    leaf_options = ("rank",)
+    leaf_options = ("rank", "stacks")
+
+    __setstate__ = set_pickled_state
 
     def init_leaf(self, param: Tensor) -> LeafState:
+        return init_each(self._init, param) if self.stacks is True else self._init(param)
+
+    def _init(self, param: Tensor) -> LeafState:
         if param.ndim != 2:
             return super().init_leaf(param)
         (rows, columns), rank = param.shape, min(self.rank, *param.shape)
@@ -65,6 +73,11 @@ class scale_by_galore(AdamMoments):
         return {**super().scalars(s), "corrected_eps": s.eps, "refreshes": refreshes}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        if self.stacks is True:
+            return update_each(lambda grad, state: self._update(grad, state, s), grad, state)
+        return self._update(grad, state, s)
+
+    def _update(self, grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
         if grad.ndim != 2:
             return adam_step(grad, state, s)
         is_wide, p = grad.shape[0] < grad.shape[1], state["projector"]
@@ -95,6 +108,7 @@ def galore(
     betas: Betas = (0.9, 0.999),
     eps: NonNegative = 1e-6,
     weight_decay: NonNegative = 0.0,
+    stacks: Mask | None = None,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """GaLore: `scale_by_galore`, weight decay, then the learning rate. It takes a whole model.
@@ -110,6 +124,7 @@ def galore(
         eps: Keeps the denominator away from 0.
         weight_decay: Decoupled weight decay: each step also takes `lr * weight_decay` of the
             weights. The authors' code takes it of the new weights.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
         mask: The parameters to decay.
 
     Examples:
@@ -117,6 +132,11 @@ def galore(
         >>> tx = fo.partition({"galore": low_rank, "adamw": (None, fo.adamw(0.01))})
     """
     direction = scale_by_galore(
-        betas, eps=eps, rank=rank, update_proj_gap=update_proj_gap, scale=scale
+        betas,
+        eps=eps,
+        rank=rank,
+        update_proj_gap=update_proj_gap,
+        scale=scale,
+        stacks=EXPERTS if stacks is None else stacks,
     )
     return descend(direction, lr, weight_decay, mask, decoupled=True)

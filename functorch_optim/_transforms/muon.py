@@ -19,6 +19,7 @@ from .._trees.selectors import Mask
 from .._wrappers.partition import partition
 from .adam import adamw
 from .descent import descend
+from .stacks import EXPERTS
 
 Iterations = Annotated[int, Range(at_least=0, below=100)]
 Adjustment = TypeAliasType(
@@ -52,10 +53,11 @@ class scale_by_muon(Rule):
         adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
             `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`), or by `sqrt(rows / columns)`
             (`"spectral_unclamped"`).
-        batch_dims: How many leading axes of a leaf count separate matrices, such as experts.
+        batch_dims: How many leading axes of every leaf count separate matrices.
         blocks: Into how many equal parts to cut a matrix's rows and its columns. Each block is
             treated by itself, so `(3, 1)` suits a `Linear` for queries, keys and values.
         bfloat16: Iterate in bf16, as torch does, which is much faster on a GPU.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
 
     Examples:
         >>> tx = fo.chain(fo.scale_by_muon(), fo.scale_by_learning_rate(0.02))
@@ -71,20 +73,30 @@ class scale_by_muon(Rule):
     batch_dims: BatchDims = 0
     blocks: Blocks = (1, 1)
     bfloat16: InBfloat16 = False
+    stacks: Mask = EXPERTS
 
     role = "optimizer"
     elementwise = False
     takes_stacks = True
-    leaf_options = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
+    leaf_options = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn", "stacks")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_dims:  # Every leaf is a stack then.
+            object.__setattr__(self, "stacks", False)
+
+    def _leading_axes(self) -> int:
+        return self.batch_dims or int(self.stacks is True)
 
     def init_leaf(self, param: Tensor) -> LeafState:
-        shape, kind = tuple(param.shape), "stack of matrices" if self.batch_dims else "matrix"
-        if param.ndim < self.batch_dims + 2:
+        leading = self._leading_axes()
+        shape, kind = tuple(param.shape), "stack of matrices" if leading else "matrix"
+        if param.ndim < leading + 2:
             raise ValueError(
                 f"its shape {shape} is not a {kind}. Send it to another optimizer with "
                 "fo.partition, or use fo.muon_with_adamw."
             )
-        rows, columns = shape[self.batch_dims], math.prod(shape[self.batch_dims + 1 :])
+        rows, columns = shape[leading], math.prod(shape[leading + 1 :])
         if rows % self.blocks[0] or columns % self.blocks[1]:
             raise ValueError(
                 f"its shape {shape} cannot be cut into {self.blocks} equal blocks. Give those "
@@ -98,7 +110,7 @@ class scale_by_muon(Rule):
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         m = lerp(state["momentum_buffer"], grad, s.one_minus_momentum)
         x = lerp(grad, m, s.momentum) if self.nesterov else m
-        x = x.flatten(self.batch_dims + 1)
+        x = x.flatten(self._leading_axes() + 1)
         (down, across), (rows, columns) = self.blocks, x.shape[-2:]
         rows, columns = rows // down, columns // across
         if down * across > 1:
@@ -141,6 +153,7 @@ def muon(
     batch_dims: Count = 0,
     blocks: tuple[PositiveCount, PositiveCount] = (1, 1),
     bfloat16: bool = False,
+    stacks: Mask | None = None,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """`torch.optim.Muon`: `scale_by_muon`, weight decay, then the learning rate.
@@ -159,15 +172,16 @@ def muon(
         adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
             `0.2 * sqrt(max(rows, columns))` (`"match_rms_adamw"`), or by `sqrt(rows / columns)`
             (`"spectral_unclamped"`).
-        batch_dims: How many leading axes of a leaf count separate matrices, such as experts.
+        batch_dims: How many leading axes of every leaf count separate matrices.
         blocks: Into how many equal parts to cut a matrix's rows and its columns. Each block is
             treated by itself, so `(3, 1)` suits a `Linear` for queries, keys and values.
         bfloat16: Iterate in bf16, as torch does, which is much faster on a GPU.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
         mask: The parameters to decay.
 
     Examples:
         >>> parts = {
-        ...     "experts": (fo.glob("*.experts.*"), fo.muon(0.02, batch_dims=1)),
+        ...     "attention": (fo.glob("*.qkv.weight"), fo.muon(0.02, blocks=(3, 1))),
         ...     "hidden": (fo.hidden_matrices(), fo.muon(0.02)),
         ...     "rest": (None, fo.adamw(3e-4)),
         ... }
@@ -183,6 +197,7 @@ def muon(
         batch_dims=batch_dims,
         blocks=blocks,
         bfloat16=bfloat16,
+        stacks=EXPERTS if stacks is None else stacks,
     )
     return descend(direction, lr, weight_decay, mask, decoupled=True)
 
@@ -197,11 +212,14 @@ def muon_with_adamw(
     bfloat16: bool = False,
     embeddings: Mask | None = None,
     head: Mask | None = None,
+    others: Mask | None = None,
+    stacks: Mask | None = None,
     mask: Mask | None = None,
 ) -> GradientTransformation:
-    """Muon for the hidden matrices and kernels, and AdamW for the embeddings, the head and vectors.
+    """Muon for the hidden matrices and kernels, and AdamW for all other parameters.
 
     Muon's update is scaled to the size of AdamW's (`"match_rms_adamw"`), so one rate serves both.
+    Each expert is a matrix of its own. AdamW takes the embeddings, the head, routers and vectors.
     The parts are called `muon` and `adamw`, and `fo.hidden_matrices` tells them apart.
 
     Args:
@@ -215,6 +233,8 @@ def muon_with_adamw(
         embeddings: The embeddings, if they do not have one of the usual names. False says that
             there are none.
         head: The same for the output layer.
+        others: What else goes to AdamW, if not the usual routers and tables.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
         mask: The parameters to decay.
 
     Examples:
@@ -231,8 +251,9 @@ def muon_with_adamw(
         momentum=momentum,
         adjust_lr_fn="match_rms_adamw",
         bfloat16=bfloat16,
+        stacks=stacks,
         mask=mask,
     )
     for_the_rest = adamw(lr, betas=betas, eps=eps, weight_decay=weight_decay, mask=mask)
-    hidden = hidden_matrices(embeddings=embeddings, head=head)
+    hidden = hidden_matrices(embeddings=embeddings, head=head, others=others)
     return partition({"muon": (hidden, for_hidden), "adamw": (None, for_the_rest)})

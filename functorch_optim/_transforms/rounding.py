@@ -47,7 +47,8 @@ class stochastic_rounding(Rounding):
         if not is_half(param.dtype):
             return grad, {}
         weights = promote(param)
-        return rounded_at_random(weights + grad, param.dtype, s.uniform) - weights, {}
+        update = rounded_at_random(weights + grad, param.dtype, s.uniform) - weights
+        return torch.where(weights.abs() == torch.inf, grad, update), {}
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,5 @@ class compensate_rounding(Rule):
         smallest = max(grid.tiny, torch.finfo(exact.dtype).tiny / grid.eps)
         spacing = exact.abs().clamp(min=smallest).log2().floor().exp2() * grid.eps
         lost = (wanted - ((exact / spacing).round() * spacing - weights)).detach()
+        lost = torch.where(exact.abs() == torch.inf, 0.0, lost)
         return wanted - lost, {"compensation": lost}

@@ -14,6 +14,7 @@ from .._rule.transformation import GradientTransformation
 from .._trees.selectors import Mask
 from .adam import AdamMoments, corrected_ratio, first_moment, second_moment
 from .descent import descend
+from .stacks import EXPERTS, init_each, set_pickled_state, update_each
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class scale_by_soap(AdamMoments):
         precondition_frequency: The number of steps between two decompositions.
         max_precond_dim: A longer axis, such as a vocabulary, is not rotated.
         precondition_1d: Whether to rotate vectors too.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
 
     Examples:
         >>> tx = fo.chain(fo.scale_by_soap(), fo.scale_by_learning_rate(3e-3))
@@ -49,18 +51,24 @@ class scale_by_soap(AdamMoments):
     precondition_frequency: PositiveCount = 10
     max_precond_dim: Count = 10_000
     precondition_1d: bool = False
+    stacks: Mask = EXPERTS
 
     elementwise = False
     branch_scalars = ("is_first", "refreshes")
     leaf_scalars = {"step": 0, "has_bases": 0}
-    leaf_options = ("max_precond_dim", "precondition_1d")
+    leaf_options = ("max_precond_dim", "precondition_1d", "stacks")
 
     def _axes(self, leaf: Tensor) -> list[int]:
         if leaf.ndim == 1 and not self.precondition_1d:
             return []
         return [axis for axis, size in enumerate(leaf.shape) if size <= self.max_precond_dim]
 
+    __setstate__ = set_pickled_state
+
     def init_leaf(self, param: Tensor) -> LeafState:
+        return init_each(self._init, param) if self.stacks is True else self._init(param)
+
+    def _init(self, param: Tensor) -> LeafState:
         state = super().init_leaf(param)
         for axis in self._axes(param):
             for key in ("gram", "basis"):
@@ -84,6 +92,11 @@ class scale_by_soap(AdamMoments):
         }
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        if self.stacks is True:
+            return update_each(lambda grad, state: self._update(grad, state, s), grad, state)
+        return self._update(grad, state, s)
+
+    def _update(self, grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
         grams = {axis: _gram(grad, axis, state[f"gram_{axis}"], s) for axis in self._axes(grad)}
         new = {f"gram_{axis}": gram for axis, gram in grams.items()}
         if s.is_first:
@@ -131,6 +144,7 @@ def soap(
     precondition_frequency: PositiveCount = 10,
     max_precond_dim: Count = 10_000,
     precondition_1d: bool = False,
+    stacks: Mask | None = None,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """SOAP: `scale_by_soap`, weight decay, then the learning rate. It takes a whole model.
@@ -145,6 +159,7 @@ def soap(
         precondition_frequency: The number of steps between two decompositions.
         max_precond_dim: A longer axis, such as a vocabulary, is not rotated.
         precondition_1d: Whether to rotate vectors too.
+        stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
         mask: The parameters to decay.
 
     Examples:
@@ -156,6 +171,7 @@ def soap(
         precondition_frequency=precondition_frequency,
         max_precond_dim=max_precond_dim,
         precondition_1d=precondition_1d,
+        stacks=EXPERTS if stacks is None else stacks,
     )
     beta = direction.betas[1] if shampoo_beta is None else shampoo_beta
     return descend(replace(direction, shampoo_beta=beta), lr, weight_decay, mask, decoupled=True)

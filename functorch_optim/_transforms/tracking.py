@@ -17,7 +17,7 @@ class track_norms(Rule):
     """Change nothing, and report each leaf's norm at this point of the chain.
 
     `fo.metrics` gives it as `<label>/<name>`, a tensor on the device, so nothing waits. A leaf
-    that a step skips keeps its last norm. The stage costs one more read of the gradients.
+    without a gradient keeps its last norm. The stage costs one more read of the gradients.
 
     Args:
         label: Begins the keys. Each `track_norms` of a chain needs its own.
@@ -35,6 +35,7 @@ class track_norms(Rule):
     on_sparse = "rows"
     sums = ("squares",)
     sums_per_leaf = True
+    reports_skipped = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.label, str) and self.label):

@@ -34,6 +34,9 @@ class Selector(ABC):
     @abstractmethod
     def _select(self, leaves: Leaves) -> Members: ...
 
+    def _warn_of_doubts(self, leaves: Leaves, among: Members) -> None:  # noqa: B027
+        """A selector that guesses says here which of these leaves it may have got wrong."""
+
     def __invert__(self) -> "Selector":
         return _Not(self)
 
@@ -232,6 +235,11 @@ def require_names(leaves: Leaves, user: object) -> None:
             f"{user!r} goes by name, but some parameters have no name. Give the optimizer the "
             "model, model.named_parameters(), or module=model."
         )
+
+
+def matching(pattern: str, leaves: Leaves) -> Members:
+    """The leaves in whose name a regular expression is found. Others need no name."""
+    return frozenset(_match("regex", (pattern,), True, leaves.all_names()))
 
 
 def compiled_regex(pattern: str) -> re.Pattern[str]:

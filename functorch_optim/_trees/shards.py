@@ -98,3 +98,11 @@ def distributed_like(tensor: Tensor, param: Any) -> Tensor:
     if split.device == param.device:
         return split
     return as_shard_of(local(split).to(param.device), param, tensor.shape)
+
+
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_other_ranks() -> bool:
+    return in_process_group() and torch.distributed.get_world_size() > 1

@@ -155,3 +155,17 @@ def is_tree(value: Any) -> bool:
     if isinstance(value, float):  # It is the usual hyperparameter, and `Mapping` is slow to ask.
         return False
     return isinstance(value, (Mapping, list, tuple)) or is_registered_container(value)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """`==` for the values of options, which may hold tensors, also inside lists and dicts."""
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and first.equal(second.to(first.device))
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    equal = first == second
+    return bool(equal.all() if hasattr(equal, "all") else equal)

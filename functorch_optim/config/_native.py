@@ -29,6 +29,7 @@ from ._reading import (
     folded,
     inside,
     named_sections,
+    or_none,
     parameters,
     placed,
     read,
@@ -209,10 +210,15 @@ def _own_rate(config: _Config, run: Run, lr: float, where: str) -> Any:
     return _rate(config, run, lr, where, base if isinstance(base, int | float) else math.inf)
 
 
+_BY_NAME = ("embeddings", "head", "others", "stacks")
+
+
 def _arguments(factory: Callable[..., Any], given: Section, where: str) -> Section:
     known = parameters(factory)
     masks = [key for key in given if key in known and _is_mask(key, known[key].annotation)]
     if getattr(factory, "__module__", None) == "functorch_optim":  # whatever their names
+        # These say "by the usual names" with `None`, which YAML reads as text.
+        given = {k: x for k, x in given.items() if k not in _BY_NAME or or_none(x) is not None}
         own = [key for key in given if key in known and given[key] is not False]
         masks += [key for key in own if field_of(known[key].annotation).kind is MASK]
     others = {key: value for key, value in given.items() if key not in masks}

@@ -139,7 +139,7 @@ def read(function: Callable[..., Result], value: Any, where: str) -> Result:
 
 def convert(hint: Any, value: Any, where: str) -> Any:
     choices = _choices(hint)
-    if choices and _none(value) is not None and folded(value) not in map(folded, choices):
+    if choices and or_none(value) is not None and folded(value) not in map(folded, choices):
         raise unknown(where, "name", value, map(str, choices))
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     # In a tuple, because pydantic takes no config for a type that may have its own.
@@ -178,7 +178,7 @@ def _items(value: Any) -> Any:
     return value.strip().strip("()[]").split(",") if isinstance(value, str) else value
 
 
-def _none(value: Any) -> Any:
+def or_none(value: Any) -> Any:
     return None if isinstance(value, str) and folded(value) in ("none", "null") else value
 
 
@@ -214,7 +214,7 @@ def _lenient(hint: Any) -> Any:
             if len(kinds) == 1 or float in kinds
             else Any
         )
-        return Annotated[one | None, before(_none)] if type(None) in inner else one
+        return Annotated[one | None, before(or_none)] if type(None) in inner else one
     if origin is tuple or origin in (list, Sequence):
         items = tuple(kind if kind is Ellipsis else _lenient(kind) for kind in inner)
         return Annotated[

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.hooks import RemovableHandle
 
 from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
 from .._adapter.replay import MicroBatches
 from .._compat.extras import require
+from ._sharded import ask_as_saved
 
 if not TYPE_CHECKING:
     require("lightning", "lightning")
@@ -28,6 +31,22 @@ class EvalWeightsCallback(Callback):
         >>> from functorch_optim.integrations.lightning import EvalWeightsCallback
         >>> callbacks = [EvalWeightsCallback()]  # for lightning.Trainer(callbacks=callbacks)
     """
+
+    _hooks: Sequence[RemovableHandle] = ()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning loads a sharded checkpoint after this, and only then says which."""
+        self._hooks = [
+            ask_as_saved(optimizer, lambda: trainer.ckpt_path, f"optimizer_{i}.")
+            for i, optimizer in enumerate(trainer.optimizers)
+            if isinstance(optimizer, Optimizer)
+        ]
+
+    def _remove_hooks(self, *args: Any, **kwargs: Any) -> None:
+        for hook in vars(self).pop("_hooks", ()):
+            hook.remove()
+
+    on_sanity_check_start = on_train_start = on_fit_end = on_exception = _remove_hooks
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

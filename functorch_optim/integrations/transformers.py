@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import pathlib
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,11 +21,13 @@ from .._adapter.replay import MicroBatches
 from .._compat.extras import require
 from .._engine.sharding import clip_grad_norm
 from .._rule.transformation import GradientTransformation, require_transformation
+from ._sharded import ask_as_saved
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "accelerate")
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.training_args import OptimizerNames
 
 __all__ = ["ChainTrainer", "SAMTrainer"]
 
@@ -73,6 +77,14 @@ class SAMTrainer(Trainer):
             self._micro_batches.clear()
         return loss
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        def folder() -> pathlib.Path | None:
+            """This is where Accelerate saves the state under FSDP2."""
+            return None if checkpoint is None else pathlib.Path(checkpoint, "optimizer_0")
+
+        with ask_as_saved(unwrapped(self.optimizer), folder, "optimizer."):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _clip(self) -> None:
         """`max_grad_norm` for the first gradient. The Trainer sees to the second."""
         if self.args.max_grad_norm > 0 and self.model is not None:
@@ -84,12 +96,14 @@ class ChainTrainer(SAMTrainer):
 
     The rate, the schedule and the weight decay come from the `TrainingArguments`. Groups and parts
     keep their rates' ratios to the chain's base rate, and a `fo.Group` keeps a decay that it sets.
-    Training ends on the evaluation weights, if the chain has any.
+    It trains the parameters that the other trainers in its class's bases would. If the chain has
+    evaluation weights, it saves those and ends on them. It logs `optimizer.metrics()`.
 
     Args:
         *args: The `Trainer`'s.
         tx: The chain, with a plain rate. With `fo.adamw()`, this equals the stock `Trainer`.
         compile: As in `fo.Optimizer`.
+        step_in_backward: As in `fo.Optimizer`. It needs `max_grad_norm=0`.
         **kwargs: The `Trainer`'s, except for those that give it an optimizer.
 
     Examples:
@@ -99,10 +113,15 @@ class ChainTrainer(SAMTrainer):
     """
 
     def __init__(
-        self, *args: Any, tx: GradientTransformation, compile: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        tx: GradientTransformation,
+        compile: bool = False,
+        step_in_backward: bool = False,
+        **kwargs: Any,
     ) -> None:
         require_transformation("ChainTrainer", tx)
-        self._tx, self._compile = tx, compile
+        self._tx, self._options = tx, {"compile": compile, "step_in_backward": step_in_backward}
         super().__init__(*args, **kwargs)
         if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             raise ValueError("ChainTrainer builds its optimizer from tx=. Drop the other one.")
@@ -111,23 +130,66 @@ class ChainTrainer(SAMTrainer):
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         model = self.model if model is None else model
         if self.optimizer is None and model is not None:
-            decayed = set(self.get_decay_parameter_names(model))
-            named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-            groups: list[dict[str, Any]] = [
-                {"params": [p for name, p in named if name in decayed]},
-                {"params": [p for name, p in named if name not in decayed], "weight_decay": 0.0},
-            ]
-            groups = [group for group in groups if group["params"]]
+            stock = self._stock_optimizer(model)
+            groups, settings = self._groups_like(stock, model)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Every param group sets weight_decay=0")
-                optimizer = Optimizer(groups, self._tx, compile=self._compile, module=model)
-            _apply_arguments(optimizer, self.args, {p for name, p in named if name in decayed})
+                optimizer = Optimizer(groups, self._tx, module=model, **self._options)
+            _apply_arguments(optimizer, self.args, settings)
             self.optimizer = optimizer
         assert self.optimizer is not None
         return self.optimizer
 
+    def _stock_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """What the base classes would build. It has no state yet, and shows their groups."""
+        args, self.args = self.args, copy.copy(self.args)
+        self.args.optim = OptimizerNames.ADAMW_TORCH
+        try:
+            # A trainer that was written for transformers 4 takes no model.
+            return super().create_optimizer(*[] if model is self.model else [model])
+        finally:
+            self.args, self.optimizer = args, None
 
-def _apply_arguments(optimizer: Optimizer, args: TrainingArguments, decayed: set[Tensor]) -> None:
+    def _groups_like(
+        self, stock: torch.optim.Optimizer, model: nn.Module
+    ) -> tuple[list[dict[str, Any]], dict[Tensor, Mapping[str, Any]]]:
+        """Groups for the chain, and for each parameter the stock group's rate and decay."""
+        names: dict[Tensor, str] = {}
+        for attribute, module in vars(self).items():  # A loss may have parameters of its own.
+            if isinstance(module, nn.Module):
+                names |= {p: name for name, p in module.named_parameters(attribute)}
+        names |= {p: name for name, p in model.named_parameters()}
+        decayed, groups = set(self.get_decay_parameter_names(model)), list[dict[str, Any]]()
+        settings: dict[Tensor, Mapping[str, Any]] = {}
+        for g, group in enumerate(stock.param_groups):
+            params = [p for p in group["params"] if p.requires_grad]
+            named = [(names.get(p, f"group_{g}.{i}"), p) for i, p in enumerate(params)]
+            own = {k: group[k] for k in ("betas", "eps") if group.get(k) != stock.defaults.get(k)}
+            decays = not self.args.weight_decay and all(name in decayed for name, _ in named)
+            setting = {"lr": group["lr"]}
+            decay = {"weight_decay": group.get("weight_decay", 0.0)}
+            (setting if decays or decay["weight_decay"] else own).update(decay)
+            groups += [{"params": named, **own}] if named else []
+            settings |= dict.fromkeys(params, setting)
+        return groups, settings
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """The `Trainer` by itself saves the evaluation weights only just after an evaluation."""
+        if isinstance(optimizer := unwrapped(self.optimizer), Optimizer):
+            optimizer.eval()
+        super().save_model(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and isinstance(optimizer := unwrapped(self.optimizer), Optimizer):
+            if steps_in_backward(optimizer):  # The Trainer has found no gradient to measure.
+                logs.pop("grad_norm", None)
+            logs |= {f"optimizer/{key}": float(x) for key, x in optimizer.metrics().items()}
+        super().log(logs, *args, **kwargs)
+
+
+def _apply_arguments(
+    optimizer: Optimizer, args: TrainingArguments, settings: Mapping[Tensor, Mapping[str, Any]]
+) -> None:
     base, reader = optimizer.defaults, optimizer._adapter.current(optimizer)
     if any(source.key == "lr" for source in reader.next_values({})):
         raise ValueError(
@@ -147,10 +209,12 @@ def _apply_arguments(optimizer: Optimizer, args: TrainingArguments, decayed: set
     declared = [item for named in reader.ungrouped.builder.declared for item in named.items()]
     stated = {name for name, values in declared if "weight_decay" in values}
     for group in optimizer.param_groups:
-        group["lr"] = args.learning_rate * (group["lr"] / base["lr"])
+        stock = settings[group["params"][0]] if group["params"] else {"lr": args.learning_rate}
+        group["lr"] = stock["lr"] * (group["lr"] / base["lr"])
         own = not stated.isdisjoint(group.get("name", "").split("/"))
-        if "weight_decay" in base and decayed.intersection(group["params"][:1]) and not own:
-            group["weight_decay"] = args.weight_decay
+        if "weight_decay" in base and "weight_decay" in stock and not own:
+            group["weight_decay"] = stock["weight_decay"]
+    base["lr"] = args.learning_rate  # Schedules with a floor divide that by this.
 
 
 class _EndOnEvalWeights(TrainerCallback):

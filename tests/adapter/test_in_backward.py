@@ -243,3 +243,41 @@ def test_the_hooks_go_with_the_optimizer_and_the_newest_one_steps():
         gc.enable()
     same(weights(model), before)
     assert all(p.grad is not None and not p._post_accumulate_grad_hooks for p in model.parameters())
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_the_hooks_of_an_older_optimizer_leave_a_newer_ones_step_alone(added):
+    model, twin = network(), network()
+    old = fo.Optimizer(model, fo.sgd(1.0), step_in_backward=True)
+    first, *rest = model.parameters()
+    new = fo.Optimizer([first] if added else model, fo.sgd(0.1))
+    if added:
+        new.add_param_group({"params": rest})
+    same(train(model, new), train(twin, fo.Optimizer(twin, fo.sgd(0.1))))
+    same(train(model, old), train(twin, fo.Optimizer(twin, fo.sgd(1.0))))
+
+
+@pytest.mark.parametrize("then", ["save", "zero_grad", "model.zero_grad"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_after_a_backward_pass_that_raised_one_can_save_or_skip_the_batch(error, then):
+    def stop(grad):
+        raise error
+
+    model = network()
+    optimizer = fo.Optimizer(model, fo.adamw(RATE), step_in_backward=True)
+    train(model, optimizer)
+    (hidden := model[:2](batch()[0])).register_hook(stop)
+    with pytest.raises(error) as kept:  # Its traceback must not hide the interrupt.
+        model[2](hidden).sum().backward()
+    twin = copy.deepcopy(model)
+    resumed = fo.Optimizer(twin, fo.adamw(RATE))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert [int(entry["step"]) for entry in resumed.state.values()] == [3, 3, 4, 4]
+    if then != "save":
+        (optimizer if then == "zero_grad" else model).zero_grad()
+    loss_of(model, batch(0)).backward()
+    with pytest.raises(ValueError, match="comes too late"):
+        optimizer.zero_grad()
+    optimizer.step()
+    close(weights(model), train(twin, resumed, 1))
+    assert kept.type is error

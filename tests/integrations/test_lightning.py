@@ -1,7 +1,11 @@
+import os
+from unittest import mock
+
 import lightning
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from torch.distributed.fsdp import fully_shard
 
 import functorch_optim as fo
 from functorch_optim.integrations.lightning import EvalWeightsCallback, SAMCallback
@@ -209,3 +213,46 @@ def test_the_best_checkpoint_holds_the_scored_weights_and_resumes_exactly(tmp_pa
     (scores,) = trainer.validate(module, data, ckpt_path="best", verbose=False)
     assert scores["score"] == pytest.approx(float(keeper.best_model_score))
     same(weights(fitted(keeper.best_model_path)[1]), end)
+
+
+def test_steps_in_backward_equal_the_usual_ones_and_refuse_a_clip():
+    def module(in_backward):
+        return Module(
+            lambda m: fo.Optimizer(m.parameters(), fo.adamw(), step_in_backward=in_backward)
+        )
+
+    usual, early, clipped = module(False), module(True), module(True)
+    fit(usual)
+    fit(early)
+    close(weights(early), weights(usual))
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(clipped, gradient_clip_val=1.0)
+    same(weights(clipped), weights(network()))
+
+
+class Sharded(Module):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("in_eval_mode", [False, True])
+def test_a_sharded_checkpoint_resumes_from_either_mode(tmp_path, in_eval_mode):
+    def fitted(epochs, resume=None):
+        module = Sharded(lambda m: fo.Optimizer(m, fo.schedule_free_adamw(0.01)))
+        strategy = lightning.pytorch.strategies.ModelParallelStrategy(1, 1)
+        options = {"callbacks": [EvalWeightsCallback()], "use_distributed_sampler": False}
+        trainer = fit(module, epochs, resume, strategy=strategy, **options)
+        return trainer, [param.full_tensor() for param in module.parameters()]
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", None, 1, 0)
+    try:
+        with mock.patch.dict(os.environ):  # Lightning leaves its ranks there.
+            trainer, _ = fitted(1)
+            if not in_eval_mode:
+                trainer.optimizers[0].train()
+            trainer.save_checkpoint(tmp_path / "saved")
+            same(fitted(2, tmp_path / "saved")[1], fitted(2)[1])
+    finally:
+        torch.distributed.destroy_process_group()

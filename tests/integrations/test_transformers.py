@@ -1,7 +1,11 @@
+import json
+
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint import state_dict as distributed
 
 import functorch_optim as fo
 from functorch_optim.integrations.transformers import ChainTrainer, SAMTrainer
@@ -42,7 +46,7 @@ def fit(folder, model, tx=None, trainer=transformers.Trainer, data=ROWS, resume=
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
     arguments = transformers.TrainingArguments(folder, **{**defaults, **quiet, **options})
     chosen = {"optimizer_cls_and_kwargs": tx and (fo.Optimizer, {"tx": tx, "module": model})}
-    chosen = {"tx": tx} if trainer is ChainTrainer else chosen
+    chosen = {"tx": tx} if ChainTrainer in getattr(trainer, "__mro__", ()) else chosen
     trainer(model, arguments, train_dataset=data, eval_dataset=ROWS[:4], **chosen).train(resume)
     return weights(model)
 
@@ -204,3 +208,110 @@ def test_the_chain_trainer_names_what_it_cannot_honour(tmp_path):
         fit(tmp_path, Regressor(), fo.yogi(0.1), ChainTrainer)
     with pytest.warns(UserWarning, match="does not read adam_beta2"):
         fit(tmp_path, Regressor(), fo.adamw(), ChainTrainer, adam_beta2=0.95)
+
+
+FLOORS = {
+    "polynomial": {"lr_end": 2e-2},
+    "cosine_with_min_lr": {"min_lr": 1e-2},
+    "cosine_warmup_with_min_lr": {"min_lr": 1e-2},
+    "warmup_stable_decay": {"num_decay_steps": 2, "min_lr_ratio": 0.1},
+    "reduce_lr_on_plateau": {"mode": "max", "patience": 0, "min_lr": 1e-2},
+}
+
+
+@pytest.mark.parametrize("kind", [kind.value for kind in transformers.SchedulerType])
+def test_the_chain_trainer_is_the_stock_trainer_under_every_schedule(tmp_path, kind):
+    shared = {"learning_rate": 0.05, "warmup_steps": 2, "lr_scheduler_type": kind}
+    shared |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    shared |= {"lr_scheduler_kwargs": FLOORS.get(kind, {})}
+    ours = fit(tmp_path, Regressor(), fo.adamw(), ChainTrainer, **shared)
+    close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", **shared))
+
+
+class WithAHead(transformers.Trainer):
+    """As in sentence-transformers, its loss has a parameter, which has a rate of its own."""
+
+    def get_optimizer_cls_and_kwargs(self, args, model=None):
+        self.loss = torch.nn.PReLU().double()
+        cls, options = super().get_optimizer_cls_and_kwargs(args, model)
+        groups = [
+            {"params": list(self.model.parameters()), "weight_decay": args.weight_decay},
+            {"params": list(self.loss.parameters()), "weight_decay": 0.0, "lr": 0.2},
+        ]
+        return cls, {**options, "optimizer_dict": groups}
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return self.loss(model.net(inputs["x"]) - inputs["labels"]).square().mean()
+
+
+class WithItsOwnOptimizer(transformers.Trainer):
+    def create_optimizer(self):
+        first, *rest = self.model.parameters()
+        groups = [{"params": [first], "lr": 0.2, "betas": (0.5, 0.9)}, {"params": rest[:-1]}]
+        self.optimizer = torch.optim.AdamW(groups, self.args.learning_rate, weight_decay=0.3)
+        return self.optimizer
+
+
+@pytest.mark.parametrize("other", [WithAHead, WithItsOwnOptimizer])
+def test_the_chain_trainer_trains_what_another_trainer_would(tmp_path, other):
+    both = type("Both", (ChainTrainer, other), {})
+    tx = fo.adamw(mask=~fo.glob("loss.*", optional=other is not WithAHead))
+    ours = fit(tmp_path, Regressor(), tx, both, learning_rate=0.05)
+    close(ours, fit(tmp_path, Regressor(), None, other, learning_rate=0.05, optim="adamw_torch"))
+
+
+def test_the_chain_trainer_steps_in_backward_and_logs_the_metrics(tmp_path):
+    class Early(ChainTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, step_in_backward=True, **kwargs)
+
+    tx = fo.chain(fo.track_norms("norm"), fo.adamw())
+    shared = {"max_grad_norm": 0.0, "logging_steps": 1, "save_strategy": "steps", "save_steps": 6}
+    usual = fit(tmp_path, Regressor(), tx, ChainTrainer, **shared)
+    close(fit(tmp_path, Regressor(), tx, Early, **shared), usual)
+    first = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())["log_history"][0]
+    loss_of(model := network(), (X[:4], Y[:4])).backward()
+    assert first["optimizer/norm/net.0.bias"] == pytest.approx(float(model[0].bias.grad.norm()))
+    assert "grad_norm" not in first
+    with pytest.raises(ValueError, match="max_grad_norm=0"):
+        fit(tmp_path, Regressor(), tx, Early)
+
+
+def test_the_chain_trainer_saves_the_evaluation_weights_with_or_without_an_evaluation(tmp_path):
+    tx, saved = fo.chain(fo.adamw(), fo.average_weights(0.5)), []
+    for strategy in ("no", "steps"):
+        options = {"save_strategy": "steps", "save_steps": 4, "eval_steps": 4}
+        fit(tmp_path, Regressor(), tx, ChainTrainer, eval_strategy=strategy, **options)
+        saved.append(
+            safetensors.torch.load((tmp_path / "checkpoint-4/model.safetensors").read_bytes())
+        )
+    same(*saved)
+
+
+class WithShardedFiles(transformers.Trainer):
+    """It saves and loads the optimizer as Accelerate does under FSDP2, which needs a GPU."""
+
+    def _state(self):
+        return {
+            "optimizer": distributed.get_optimizer_state_dict(self.model, self.optimizer.optimizer)
+        }
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        dcp.save(self._state(), checkpoint_id=f"{output_dir}/optimizer_0")
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        if checkpoint is not None:
+            dcp.load(state := self._state(), checkpoint_id=f"{checkpoint}/optimizer_0")
+            distributed.set_optimizer_state_dict(
+                self.model, self.optimizer.optimizer, state["optimizer"]
+            )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing")
+def test_a_sharded_checkpoint_from_eval_mode_resumes(tmp_path):
+    assert hasattr(transformers.Trainer, "_load_optimizer_and_scheduler")
+    both, tx = type("Both", (ChainTrainer, WithShardedFiles), {}), fo.schedule_free_adamw()
+    options = {"save_strategy": "steps", "save_steps": 4, "lr_scheduler_type": "constant"}
+    unbroken = fit(tmp_path, Regressor(), tx, both, **options)
+    resume = str(tmp_path / "checkpoint-4")
+    same(fit(tmp_path, Regressor(), tx, both, resume=resume, **options), unbroken)

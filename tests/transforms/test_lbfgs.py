@@ -273,9 +273,7 @@ def test_derivatives_pass_through_it_and_it_traces_into_one_graph():
         fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(9.0), fo.named("a", fo.lbfgs()))),
         fo.compress_state(fo.chain(fo.adam(1.0), ZOOM(5)), torch.bfloat16),
         fo.chain(fo.freeze(fo.glob("*bias")), fo.lbfgs(), fo.average_weights(0.5)),
-        fo.chain(
-            fo.scale_by_lbfgs(), fo.scale(-1.0), BACKTRACKING(9), fo.keep_params_nonnegative()
-        ),
+        fo.chain(fo.scale_by_lbfgs(), fo.scale(-1.0), BACKTRACKING(9), fo.clip(1.0)),
     ],
 )
 def test_it_keeps_the_contract_among_other_stages(tx):
@@ -472,3 +470,17 @@ def test_the_class_resumes_and_is_pickled():
     loaded[1].param_groups[0]["history_size"] = 3
     with pytest.raises(ValueError, match="history_size=100"):
         run(*loaded)
+
+
+@pytest.mark.parametrize(
+    "bound", [fo.project(fo.projections.projection_non_negative), fo.keep_params_nonnegative()]
+)
+@pytest.mark.parametrize(
+    "search", [fo.scale_by_zoom_linesearch(9), fo.scale_by_backtracking_linesearch(9)]
+)
+def test_a_constraint_and_a_search_are_refused_in_both_orders(bound, search):
+    with pytest.raises(ValueError, match="the loss may rise"):
+        fo.chain(fo.sgd(0.5), search, bound)
+    with pytest.raises(ValueError, match="beyond the constraint"):
+        fo.chain(fo.sgd(0.5), fo.masked(bound, fo.min_ndim(1)), search)
+    fo.chain(fo.sgd(0.5), bound, search, check=False).init(torch.zeros(2))

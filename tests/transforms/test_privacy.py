@@ -88,3 +88,25 @@ def test_what_would_not_be_private_is_refused():
         with pytest.raises(ValueError, match=message):
             call()
     same(weights(model), before)
+
+
+def test_a_leaf_without_gradients_gets_the_noise_of_one_with_zeros():
+    tx = fo.dpsgd(1.0, l2_norm_clip=1.0, noise_multiplier=1.0, seed=0)
+    params = {"used": torch.zeros(3), "unused": torch.zeros(5)}
+    grads = {"used": torch.ones(2, 3), "unused": None}
+    expected = tx.update({**grads, "unused": torch.zeros(2, 5)}, tx.init(params), params)[0]
+    assert expected["unused"].all()
+    same(tx.update(grads, tx.init(params), params)[0], expected)
+    named = {name: nn.Parameter(w) for name, w in params.items()}
+    fo.Optimizer(named.items(), tx).step(per_example_grads=grads)
+    same(params, expected)
+
+
+def test_the_advice_for_accumulating_gives_the_noise_of_one_batch():
+    with pytest.raises(ValueError, match=r"divide noise_multiplier by sqrt\(k\)"):
+        fo.multi_steps(fo.dpsgd(1.0, l2_norm_clip=1.0, noise_multiplier=3.0, seed=0), 4)
+    tx = fo.chain(aggregate(1.0, 3.0 / 4**0.5, seed=0), fo.multi_steps(fo.sgd(1.0), 4))
+    state = tx.init(w := torch.zeros(20_000))
+    for _ in range(4):
+        update, state = tx.update(torch.zeros(5, len(w)), state, w)
+    assert float(update.std()) == pytest.approx(3.0 / 20, rel=0.02)

@@ -178,3 +178,13 @@ def test_an_anchor_and_a_remainder_when_compiled():
         tx = fo.chain(by_distance(), fo.sgd(1e-3), rounding)
         runs = [Run(form, tx, params).step(ones, 5) for form in ("compiled step", "pure")]
         close(*[(run.params, run.state) for run in runs], 1e-5)
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+@pytest.mark.parametrize("rounding", [fo.stochastic_rounding, fo.compensate_rounding])
+@halves
+def test_an_infinite_weight_stays_so(form, rounding, dtype):
+    params = {"masked": torch.tensor([-torch.inf, torch.inf, 1.0], dtype=dtype)}
+    tx = fo.chain(fo.sgd(0.25), rounding())
+    end = trained(form, tx, params, 2, lambda params, t: {"masked": torch.ones(3, dtype=dtype)})
+    assert end["masked"].tolist() == [-torch.inf, torch.inf, 0.5]

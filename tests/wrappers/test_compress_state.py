@@ -281,3 +281,20 @@ def test_a_large_leaf_begins_in_slices_as_a_small_one_does(monkeypatch):
     expected = tx.init(of_any_layout())
     monkeypatch.setattr("functorch_optim._rule.formats._SLICE", 128)
     same(tx.init(of_any_layout()), expected)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_beside_a_much_larger_gradient_no_element_steps_much_too_far(name):
+    def largest_step(tx):
+        torch.manual_seed(0)
+        w = torch.full((2, 32), 0.1)
+        state, largest = tx.init(w), 0.0
+        for _ in range(40):
+            grads = torch.randn(2, 32) * 1e-3
+            grads[0, 0] *= 1e7
+            updates, state = tx.update(grads, state, w)
+            largest = max(largest, float(updates.flatten()[1:].abs().max()))
+        return largest
+
+    tx = runnable(name)
+    assert largest_step(fo.compress_state(tx, torch.int8)) < 2.5 * largest_step(tx)

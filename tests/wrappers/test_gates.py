@@ -8,7 +8,7 @@ import torch
 import functorch_optim as fo
 from functorch_optim.testing import check_transformation
 
-from ..support import EAGER_FORMS, FORMS, close, random_params, torch_trained, trained, wavy
+from ..support import EAGER_FORMS, FORMS, Run, close, random_params, torch_trained, trained, wavy
 
 PARAMS, RATE = random_params(), fo.linear_schedule(0.1, 0.01, 4)
 
@@ -67,3 +67,32 @@ def test_multi_steps_does_not_step_a_leaf_outside_it_that_has_no_gradient(form, 
     }[wrapper]
     expected = torch_trained(lambda p: torch.optim.AdamW([p["gain"]], 0.1), PARAMS, 6, gradient)
     close(trained(form, tx, PARAMS, 6, gradient)["gain"], expected["gain"])
+
+
+def scaled_by(factor):
+    return lambda params, t: {name: torch.full_like(w, factor) for name, w in params.items()}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("spike", [1e3, torch.inf, torch.nan])
+def test_metrics_show_the_gradient_that_a_gate_has_skipped(form, spike):
+    inner = fo.chain(
+        fo.track_norms("in"), fo.clip_by_global_norm(1.0), fo.adam(RATE), fo.track_norms("out")
+    )
+    tx = fo.gated(inner, norm_below()) if spike == 1e3 else fo.apply_if_finite(inner)
+    run, size = Run(form, tx, PARAMS).step(scaled_by(0.5)), sum(w.numel() for w in PARAMS.values())
+    shown = run.step(scaled_by(spike)).metrics()
+    actual = torch.stack([shown[key] for key in ("grad_norm", "in/a.bias", "out/a.bias")])
+    expected = actual.new_tensor([spike * size**0.5, spike * 5**0.5, torch.nan])
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    unskipped = Run(form, tx, PARAMS).step(scaled_by(0.5), 2)
+    close(run.step(scaled_by(0.5)).params, unskipped.params)
+    close(run.metrics()["grad_norm"], unskipped.metrics()["grad_norm"])
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+def test_between_two_batches_the_metrics_stay_those_of_the_last(form):
+    tx = fo.multi_steps(fo.apply_if_finite(fo.chain(fo.clip_by_global_norm(1.0), fo.sgd())), 2)
+    run = Run(form, tx, {"w": torch.zeros(4)}).step(scaled_by(0.5), 2)
+    assert run.step(scaled_by(torch.inf)).metrics()["grad_norm"] == 1
+    assert run.step(scaled_by(0.5)).metrics()["grad_norm"] == torch.inf

@@ -70,10 +70,11 @@ def read_checkpoint(
     ours = _check_origins(checkpoint, saved_groups, adapter, strict)
     partners, others = pair_params(groups, saved_groups, strict)
     entries = [{} if p is None else listed(by_id.get(str(p.id))) for p in partners]
-    entries = with_live_scalars(entries, groups, optimizer.state, adapter.unlisted)
-    never_loaded = were_never_loaded(entries)
-    from_torch = not ours or never_loaded or has_been_through_torch(entries, saved_groups)
+    if ours:
+        entries = with_live_scalars(entries, groups, optimizer.state, adapter.unlisted)
     ungrouped = UngroupedPlan(adapter.tx, groups, aliases_in(adapter.module))
+    never_loaded = were_never_loaded(entries, ungrouped.stages)
+    from_torch = not ours or never_loaded or has_been_through_torch(entries, saved_groups)
     regrouped = regrouped_leaves(ungrouped.builder.leaves) if strict else frozenset()
     values: list[dict[str, Any]] = [{}] * len(groups)
     if strict:

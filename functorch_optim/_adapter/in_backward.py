@@ -30,8 +30,7 @@ from .ungrouped import params_of
 # Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
 _DROP = "Drop step_in_backward."
-# By the identity of each parameter that has hooks: the newest optimizer that has it.
-_owners: weakref.WeakValueDictionary[int, AdapterState] = weakref.WeakValueDictionary()
+_alive: weakref.WeakSet["BackwardSteps"] = weakref.WeakSet()
 
 
 def _why_not(stage: Stage) -> str | None:
@@ -78,9 +77,8 @@ def refuse_lightnings_clip(closure: object) -> None:
 
 def take_over(optimizer: torch.optim.Optimizer, adapter: AdapterState) -> None:
     """Keep the hooks of older optimizers from stepping this one's parameters."""
-    for param in params_of(optimizer.param_groups) if _owners else ():
-        if id(param) in _owners:
-            _owners[id(param)] = adapter
+    for steps in list(_alive):
+        steps.yield_to(adapter, params_of(optimizer.param_groups))
 
 
 def _remove(handles: list[RemovableHandle]) -> None:
@@ -100,6 +98,9 @@ class BackwardSteps:
         self._hooked: list[int] = []
         self._bucket = 0
         self._lock = threading.RLock()  # Each GPU has a thread of its own in a backward pass.
+        # For each newer optimizer, the identities of its parameters.
+        self._newer = weakref.WeakKeyDictionary[AdapterState, set[int]]()
+        _alive.add(self)
         self.forget()
         weakref.finalize(self, _remove, self._handles)
         ask_scalers_to_announce(optimizer)
@@ -115,6 +116,10 @@ class BackwardSteps:
         # The callbacks that backward passes have yet to run. A pass that raises drops its own.
         self._endings: list[weakref.ref[Callable[[], None]]] = []
         self._adapter.is_within_a_step = False
+
+    def yield_to(self, adapter: AdapterState, params: Sequence[Tensor]) -> None:
+        if adapter is not self._adapter:
+            self._newer[adapter] = set(map(id, params))
 
     def hook(self, optimizer: torch.optim.Optimizer) -> None:
         """Follow the parameters that are trained now. Any other is left to `finish`."""
@@ -133,7 +138,6 @@ class BackwardSteps:
         self._handles += [p.register_post_accumulate_grad_hook(arrive) for p in params]  # type: ignore[no-untyped-call]
         self._hooked = list(map(id, params))
         self._bucket = sum(param.numel() for param in params) // BUCKETS
-        _owners.update(dict.fromkeys(self._hooked, self._adapter))
 
     @property
     def _was_interrupted(self) -> bool:
@@ -149,7 +153,7 @@ class BackwardSteps:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _arrive(self, param: Tensor) -> None:
         optimizer = self._optimizer()
-        if optimizer is None or _owners.get(id(param), self._adapter) is not self._adapter:
+        if optimizer is None or any(id(param) in own for own in self._newer.values()):
             return
         with self._lock:
             if self._was_interrupted:  # The loop has skipped that batch.

@@ -55,6 +55,8 @@ def iterate(
         trials.forget()
         for param in [p for p in filled if p.grad is not None and not p.grad.any()]:
             param.grad = None
+    if not optimizer.state:  # The counts alone would make a checkpoint with half of the state.
+        optimizer._adapter.prepare(optimizer, {})
     entry = optimizer.state[params[0]]
     entry["func_evals"] = int(entry.get("func_evals", 0)) + calls
     entry["n_iter"] = int(entry.get("n_iter", 0)) + steps

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._plan.stage import COUNT, METRICS
+from .._plan.stage import COUNT, METRICS, Stage
+from .._rule.roles import Gate, has_role
 from .pairing import same_value
 from .reader import GroupReader
 from .saved_state import Entry, damaged
@@ -48,9 +49,11 @@ def are_unlisted(plan: Plan, entries: Sequence[Entry]) -> bool:
     return bool(keys) and any(entries) and all(map(keys.isdisjoint, entries))
 
 
-def were_never_loaded(entries: Sequence[Entry]) -> bool:
-    """Whether the count is 0 although torch's own state shows that there have been steps."""
-    if not any(COUNT in entry and _is_zero(entry[COUNT]) for entry in entries[:1]):
+def were_never_loaded(entries: Sequence[Entry], stages: Sequence[Stage]) -> bool:
+    """Whether all clocks are at 0 although torch's own state shows that there have been steps."""
+    of_gates = [s.tree_key(s.rule.gate_clock) for s in stages if has_role(s.rule, Gate)]
+    clocks = [entry[key] for entry in entries for key in (COUNT, *of_gates) if key in entry]
+    if not (clocks and all(map(_is_zero, clocks))):
         return False
     shown = [entry[key] for entry in entries for key in ("step", "momentum_buffer") if key in entry]
     return not all(map(_is_zero, shown))

@@ -59,7 +59,6 @@ def _save_schedules(
     A distributed checkpoint loads a number into either, but a tensor only into a tensor. Earlier
     releases saved tensors on a GPU, so there an optimizer that has yet to step asks for one.
     """
-
     if not adapter.shown:
         return
     is_new = adapter.is_blank or not optimizer.state

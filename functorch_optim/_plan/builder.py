@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from .._rule.fields import MASK
+from .._rule.fields import MASK, Traits
 from .._rule.rule import Rule
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import Leaves, Members
 from .._trees.pairs import is_inexact
 from .._trees.selectors import Mask, Selector, both, select, without
 from .stage import Stage
-from .values import PerLeaf, as_option, flags, per_leaf
+from .values import PerLeaf, as_option, can_be_saved, flags, per_leaf
 
-_NO_RULE = Rule()
+_NO_RULE, _UNLISTED = Rule(), Traits(listed=False)
 
 
 class Composite(GradientTransformation, ABC):
@@ -61,6 +61,8 @@ class PlanBuilder:
                 for i, item in enumerate(field.items):
                     values[f"{key}.{i}"] = per_leaf(where, given[i], item, leaves)
             elif field.kind is not MASK:
+                if field.is_option and key not in rule.leaf_options and not can_be_saved(given):
+                    field = field._replace(traits=_UNLISTED)
                 values[key] = per_leaf(where, given, field, leaves)
             elif key in rule.leaf_options:
                 if isinstance(given, Selector):

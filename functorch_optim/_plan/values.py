@@ -1,5 +1,6 @@
 """The value of a rule's field for each leaf."""
 
+import enum
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -91,6 +92,18 @@ def per_leaf(where: str, given: Any, field: Field, leaves: Leaves) -> PerLeaf:
         return PerLeaf((Value(given),), {}, field, count)
     own = [Value(checked_hyper(where, leaf, field.bounds)) for leaf in spread(leaves, given, where)]
     return PerLeaf(tuple(own), {i: i for i in range(count)}, field, count)
+
+
+def can_be_saved(option: Any) -> bool:
+    """Whether a copy of the value equals it. That of a module or of a function would not."""
+    if isinstance(option, (int, float, str, type(None), torch.dtype, enum.Enum)):
+        return True
+    if isinstance(option, (list, tuple, dict)):
+        items = option.values() if isinstance(option, dict) else option
+        return all([can_be_saved(item) for item in items])
+    return isinstance(option, Tensor) or not (
+        callable(option) or type(option).__eq__ is object.__eq__
+    )
 
 
 def flags(chosen: Members, leaves: int) -> PerLeaf:

@@ -122,9 +122,8 @@ def run(
             _note_skipped(stage, computed, scalars, flow, sees_skipped, outcome)
         gate = stage.inside if sees_skipped else stage.opens
         sees_skipped = gate in flow.around and _reports_next(stage, gate, stages[i : i + 1])
-        given = StageInputs(
-            stage, values, on, flow.on(flow.around[gate]) if sees_skipped else passes
-        )
+        passes = flow.on(flow.around[gate]) if sees_skipped else passes
+        given = StageInputs(stage, values, on, passes)
         (roundings.append if stage.position in plan.roundings else executor.apply)(given)
         for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
             outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)

@@ -69,7 +69,8 @@ class fused_experts(Selector):
 
 def usual_others(leaves: Leaves) -> Members:
     """Routers, and what has several axes but is no linear map, such as the experts' biases."""
-    gates, others = matching(_GATES, leaves), list(matching(_ROUTERS_AND_TABLES, leaves))
+    gates = without(matching(_GATES, leaves), matching(r"experts?\.", leaves))
+    others = list(matching(_ROUTERS_AND_TABLES, leaves))
     experts = [leaves.names[i] for i in matching(_EXPERTS, leaves)] if gates else []
     owners = [name.partition("experts.")[0] for name in experts if "experts." in name]
     for i, tensor in enumerate(leaves.tensors):

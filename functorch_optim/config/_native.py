@@ -219,6 +219,7 @@ def _arguments(factory: Callable[..., Any], given: Section, where: str) -> Secti
     if getattr(factory, "__module__", None) == "functorch_optim":  # whatever their names
         # These say "by the usual names" with `None`, which YAML reads as text.
         given = {k: x for k, x in given.items() if k not in _BY_NAME or or_none(x) is not None}
+        given |= {k: False for k in given.keys() & _BY_NAME if folded(given[k]) == "false"}
         own = [key for key in given if key in known and given[key] is not False]
         masks += [key for key in own if field_of(known[key].annotation).kind is MASK]
     others = {key: value for key, value in given.items() if key not in masks}

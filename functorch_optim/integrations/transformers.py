@@ -1,5 +1,6 @@
 """Chains, SAM and evaluation weights in the transformers Trainer."""
 
+import contextlib
 import copy
 import functools
 import pathlib
@@ -82,7 +83,9 @@ class SAMTrainer(Trainer):
             """This is where Accelerate saves the state under FSDP2."""
             return None if checkpoint is None else pathlib.Path(checkpoint, "optimizer_0")
 
-        with ask_as_saved(unwrapped(self.optimizer), folder, "optimizer."):
+        with contextlib.ExitStack() as stack:
+            if isinstance(optimizer := unwrapped(self.optimizer), Optimizer):
+                stack.enter_context(ask_as_saved(optimizer, folder, "optimizer."))
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _clip(self) -> None:

@@ -89,6 +89,14 @@ def test_lbfgs_counts_as_torchs_does_also_after_a_resume(search):
     assert counts(optim) == counts(torch.optim)
 
 
+def test_lbfgs_resumes_although_it_began_at_the_minimum():
+    w = nn.Parameter(torch.zeros(2))
+    optimizer, resumed = optim.LBFGS([w]), optim.LBFGS([w])
+    optimizer.step(closure_for(optimizer, w))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert (resumed.state[w]["n_iter"], resumed.state[w]["func_evals"]) == (0, 1)
+
+
 def test_lbfgs_moves_a_parameter_without_a_gradient_as_torchs_does():
     def fitted(module):
         a, b = [nn.Parameter(torch.tensor([2.0, 3.0]).double()) for _ in "ab"]

@@ -249,6 +249,8 @@ def test_the_hooks_go_with_the_optimizer_and_the_newest_one_steps():
 def test_the_hooks_of_an_older_optimizer_leave_a_newer_ones_step_alone(added):
     model, twin = network(), network()
     old = fo.Optimizer(model, fo.sgd(1.0), step_in_backward=True)
+    fo.Optimizer(model, fo.sgd(0.5))
+    gc.collect()
     first, *rest = model.parameters()
     new = fo.Optimizer([first] if added else model, fo.sgd(0.1))
     if added:

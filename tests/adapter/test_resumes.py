@@ -68,11 +68,12 @@ def test_a_running_job_changes_the_import_and_back(tmp_path, name, modules, opti
 
 
 @pytest.mark.parametrize("options", [None, FLAT], ids=["nested", "flattened"])
-def test_a_partial_load_of_torchs_checkpoint_continues_the_schedule(tmp_path, options):
+@pytest.mark.parametrize("tx", [fo.adamw(RAMP), fo.apply_if_finite(fo.adamw(RAMP))])
+def test_a_partial_load_of_torchs_checkpoint_continues_the_schedule(tmp_path, tx, options):
     old, new = network(), network()
     source, target = (
         (old, torch.optim.AdamW(old.parameters())),
-        (new, fo.Optimizer(new, fo.adamw(RAMP))),
+        (new, fo.Optimizer(new, tx)),
     )
     train(*source)
     hand_over(tmp_path, source, target, options, allow_partial_load=True)
@@ -186,3 +187,22 @@ def test_a_rule_that_holds_tensors_resumes_with_the_same_ones_only(hold):
     same(train(twin, resumed), train(model, optimizer))
     with pytest.raises(ValueError, match="'theta' is fixed"):
         optimizer_for(twin, 0.1, 0.3).load_state_dict(saved)
+
+
+@dataclasses.dataclass(frozen=True)
+class through(fo.Rule):
+    function: object
+
+    role = "rate"
+
+    def update_leaf(self, grad, state, param, s):
+        return -self.function(grad), {}
+
+
+@pytest.mark.parametrize("function", [torch.nn.Tanh(), lambda x: x.tanh()])
+def test_a_rule_that_holds_a_module_or_a_function_resumes(function):
+    model, twin = network(), network()
+    optimizer, resumed = (fo.Optimizer(model, through(copy.deepcopy(function))) for _ in "12")
+    train(model, optimizer)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    same(train(model, resumed, 3, 3), train(twin, fo.Optimizer(twin, through(function)), 6))

@@ -441,3 +441,9 @@ def test_compressed_state_and_rounding(keys, expected):
 def test_an_unclear_format_is_refused(keys, message):
     with pytest.raises(ValueError, match=message):
         from_config({"optimizer": "adamw", **keys})
+
+
+def test_the_selectors_of_a_matrix_optimizer_may_be_text():
+    given = {"name": "muon_with_adamw", "stacks": "False", "others": "None", "head": "out.*"}
+    expected = fo.muon_with_adamw(stacks=False, head=fo.glob("out.*"))
+    assert from_config({"optimizer": given}) == expected

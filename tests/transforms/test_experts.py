@@ -86,4 +86,5 @@ def test_a_leaf_that_could_be_either_is_named(name):
 
 def test_the_gate_of_a_dense_layer_stays_a_hidden_matrix():
     params = {"wte.weight": torch.zeros(9, 4), "mlp.gate.weight": torch.zeros(16, 4)}
-    assert list(fo.muon_with_adamw().init(params)["momentum_buffer"]) == ["mlp.gate.weight"]
+    params["moe.experts.0.gate.weight"] = torch.zeros(2, 4)
+    assert list(fo.muon_with_adamw().init(params)["momentum_buffer"]) == sorted(params)[:2]

@@ -101,9 +101,8 @@ def can_be_saved(option: Any) -> bool:
     if isinstance(option, (list, tuple, dict)):
         items = option.values() if isinstance(option, dict) else option
         return all([can_be_saved(item) for item in items])
-    return isinstance(option, Tensor) or not (
-        callable(option) or type(option).__eq__ is object.__eq__
-    )
+    has_equality = any(["__eq__" in vars(cls) for cls in type(option).__mro__[:-1]])
+    return has_equality and not callable(option)
 
 
 def flags(chosen: Members, leaves: int) -> PerLeaf:

@@ -1,4 +1,4 @@
-"""The CUDA tests, then our step against torch's fused one. It needs torch, optree and pytest."""
+"""Our step against torch's fused one, then the CUDA tests. It needs torch, optree and pytest."""
 
 import argparse
 import itertools
@@ -99,7 +99,6 @@ def main() -> None:
     device = options.device
     if not torch.get_device_module(device).is_available():
         parser.error(f"torch {torch.__version__} finds no {device} device. Try --device cpu.")
-    failed = 0 if options.no_tests else run_tests(device, options.every_rule)
     bandwidth = copy_bandwidth(device)
     model = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"\n{model}, torch {torch.__version__}. A copy moves {bandwidth / 1e9:.0f} GB/s.")
@@ -112,7 +111,8 @@ def main() -> None:
                 ratio = compare(ours, peer, device, options.seconds)
                 share = least_bytes(mine, name == "sam") / (ratio.ours_ms / 1e3) / bandwidth
                 line(workload, dtype, name, way, *cells(ratio), f"{share:.0%}")
-    sys.exit(failed)
+    # The tests come last, so that a time limit loses no figure.
+    sys.exit(0 if options.no_tests else run_tests(device, options.every_rule))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat.devices import cannot_capture, is_capturing
 from .._compat.torch_private import copy_all
 from .._trees.shards import local
+
+
+def _accelerators_in_use() -> set[torch.device]:
+    """Under CPU offload or `DataParallel`, a model also draws where none of its parameters lies."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    if accelerator is None or not getattr(module, "is_initialized", lambda: False)():
+        return set()
+    return {torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())}
 
 
 class RandomState:
@@ -27,7 +36,7 @@ class RandomState:
         self._cpu, self._python = torch.get_rng_state(), random.getstate()
         self._accelerators = {
             d: torch.get_device_module(d).get_rng_state(d)
-            for d in devices
+            for d in devices | _accelerators_in_use()
             if d.type not in ("cpu", "meta")
         }
         self._numpy = (
@@ -63,11 +72,17 @@ def buffers_kept(module: nn.Module | None) -> Iterator[None]:
     buffers = [local(buffer).detach() for _, _, buffer in held]
     # An expanded buffer cannot be written to, neither by the forward pass nor here.
     buffers = [buffer for buffer in buffers if 0 not in buffer.stride()]
-    copies = [buffer.clone() for buffer in buffers]
+    alike: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for buffer in buffers:  # CUDA copies a list in one launch only if it has one dtype.
+        alike.setdefault((buffer.dtype, buffer.device), []).append(buffer)
+    pairs = [(own, list(map(torch.empty_like, own))) for own in alike.values()]
+    for own, copies in pairs:
+        copy_all(copies, own)
     try:
         yield
     finally:
-        copy_all(buffers, copies)
+        for own, copies in pairs:
+            copy_all(own, copies)
         for owner, name, buffer in held:
             if getattr(owner, name) is not buffer:
                 setattr(owner, name, buffer)

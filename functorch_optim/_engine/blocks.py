@@ -91,6 +91,7 @@ class Pack:
         # `Gatherer` copies a run of leaves of one shape in one call.
         leaves = sorted(leaves, key=lambda i: params[i].shape)
         self.signature, self.leaves = signature, leaves
+        self._places = {leaf: place for place, leaf in enumerate(leaves)}
         sizes = [params[i].numel() for i in leaves]
         lengths = [-(-size // ROW) for size in sizes]
         self._starts = [ROW * row for row in itertools.accumulate(lengths, initial=0)]
@@ -173,7 +174,7 @@ class Pack:
         self._mirror.load()
 
     def state_of(self, leaf: int, key: str) -> Tensor:
-        return self.split(self.state[key])[self.leaves.index(leaf)]
+        return self.split(self.state[key], [self._places[leaf]])[0]
 
     def weights(self) -> list[Tensor]:
         return [self._weights]

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._compat.inductor import computed_once
-from .._compat.torch_private import inside_func_transform
+from .._compat.torch_private import inside_func_transform, is_traced
 from .._rule.formats import Format
 from .._rule.formula import LeafFormula
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
@@ -167,6 +167,13 @@ class Kernel:
     def __init__(self, spec: KernelSpec, batch_size: int = 0) -> None:
         """`batch_size` bounds the elements of one call, and so its temporaries."""
         self.spec, self._batch_size = spec, batch_size
+        # These are the columns on which hooks branch, if this class is to call those.
+        self._branches = {
+            column
+            for stage in (spec.stages if type(self) is Kernel else ())
+            for name, column in stage.columns
+            if name in stage.formula.rule.branch_scalars
+        }
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         """The pieces in their order, divided into what one call takes."""
@@ -182,7 +189,18 @@ class Kernel:
 
     def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
         """A call for each batch, still to be made."""
+        if self._branches and batches and not (table.is_meta or is_traced()):
+            rows = table.tolist()  # A GPU is waited for once, and not for each leaf.
+            return [functools.partial(self._run_branches, table, rows, own) for own in batches]
         return [functools.partial(self._run, table, batch) for batch in batches]
+
+    def _run_branches(self, table: Tensor, rows: list[Any], batch: Batch) -> Sequence[Result]:
+        def composed(columns: Sequence[Tensor], piece: Piece) -> Result:
+            numbers = rows if table.ndim == 1 else rows[piece.row]
+            known = [numbers[c] if c in self._branches else x for c, x in enumerate(columns)]
+            return compose(self.spec, known, piece)
+
+        return [run_kernel(self.spec, table, piece, composed) for piece in batch]
 
     def results(self, table: Tensor, pieces: Sequence[Piece]) -> list[Result]:
         return [own for call in self.calls(table, self.batches(pieces), None) for own in call()]

@@ -22,7 +22,7 @@ class SparseStep:
         plan, self.rows, self._shards = layout.plan, rows, shards
         self._state: dict[str, dict[str, Tensor]] = {}
         for block in layout.blocks:
-            for i in rows.keys() & block.leaves:
+            for i in filter(rows.__contains__, block.leaves):
                 for key in state_keys(plan, i):
                     self._state.setdefault(key, {})[plan.leaves.names[i]] = block.state_of(i, key)
         self._plan, state, grads = narrowed(

@@ -18,12 +18,12 @@ def branched(
     """Give the hook these scalars as bools. Where one cannot be read, run both ways and select."""
     if not names:
         return hook(s)
-    flag = getattr(s, names[0]) > 0
+    flag = getattr(s, names[0]) > 0  # It is a bool already if the engine has read the flags.
 
     def taken(answer: bool) -> tuple[Tensor, dict[str, Tensor]]:
         return branched(hook, names[1:], Extended(s, {names[0]: answer}), state)
 
-    if not (is_traced() or flag.is_meta):
+    if isinstance(flag, bool) or not (is_traced() or flag.is_meta):
         return taken(bool(flag))
     (if_so, changed_if_so), (if_not, changed_if_not) = taken(True), taken(False)
     so, otherwise = {**state, **changed_if_so}, {**state, **changed_if_not}

@@ -85,9 +85,10 @@ def narrowed(
     plan: Plan, state: State, grads: Grads, rows: Mapping[int, SparseRows]
 ) -> tuple[Plan, State, list[Tensor | None]]:
     """The plan, the state and the gradients, with copies of its rows in the place of each table."""
-    tensors, grads, state = list(plan.leaves.tensors), list(grads), dict(state)
+    tensors, grads = list(plan.leaves.tensors), list(grads)
+    state = {key: dict(held) if key in plan.state_shapes else held for key, held in state.items()}
     for i, own in rows.items():
         tensors[i], grads[i], name = own.of(tensors[i]), own.values, plan.leaves.names[i]
         for key in state_keys(plan, i):
-            state[key] = {**state[key], name: own.of(state[key][name])}
+            state[key][name] = own.of(state[key][name])
     return plan.with_tensors(tensors), state, grads

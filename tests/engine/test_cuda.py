@@ -125,7 +125,16 @@ def test_a_compiled_step_with_sam_gives_the_pure_update():
     close(on_cpu(stepped), trained("pure", tx, params, 3, _fixed(params)), 1e-5)
 
 
+def test_a_small_model_as_one_graph_gives_the_pure_update(monkeypatch):
+    monkeypatch.undo()
+    tx, params = headline(SCHEDULE), random_params(dtype=torch.float32)
+    assert "the whole step" in str(fo.describe(tx, on_gpu(params), compile=True))
+    stepped = trained("compiled adapter", tx, on_gpu(params), 3, _fixed(params))
+    close(on_cpu(stepped), trained("pure", tx, params, 3, _fixed(params)), 1e-5)
+
+
 @only_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("form", IN_PLACE)
 def test_a_step_never_waits_for_the_gpu_and_resumes(form):
     params, tx = (
@@ -169,6 +178,7 @@ def test_a_cuda_graph_captures_a_step(form, rate):
 
 
 @only_cuda
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_step_that_replays_could_not_repeat_says_so():
     params = on_gpu(random_params(SHAPES))
     gradient, run = _fixed(params), Run("step", fo.chain(fo.sam(every=2), fo.adam()), params)

@@ -6,6 +6,7 @@ effect here. Each is a subclass of its namesake. Any other name, such as
 `lr_scheduler`, is torch's own.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -202,7 +203,7 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
     # Subclasses of torch's class, and trainers, call private methods that read these two.
     _numel_cache = None
 
-    @property
+    @functools.cached_property
     def _params(self) -> list[torch.Tensor]:
         return _params_of(self.param_groups)
 

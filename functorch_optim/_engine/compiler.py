@@ -20,11 +20,13 @@ from .strides import is_dense, memory_order
 
 # On a GPU, independent loops share a launch. They need no memory, so no estimate may split them.
 # The engine has checked the operands' sizes, and a second check would show in a small step.
+# Timing must not choose the order of a sum, or replicas that chose differently would drift apart.
 OPTIONS = {
     "combo_kernels": True,
     "combo_kernel_max_num_nodes": 16,
     "combo_kernel_max_num_args": 480,  # A launch has room for 512 pointers.
     "combo_kernel_peak_memory_pct_threshold": None,
+    "deterministic": True,
     "size_asserts": False,
 }
 # A rule that needs new code for more shapes than this runs uncompiled on the others.

@@ -54,6 +54,9 @@ def test_clip_and_adamw_on_gpt2_take_few_launches_with_wide_accesses(run):
     assert len(generated) + len(others) + scalars_one_by_one + split_sum <= 30
     files = [kernel["file"] for kernel in generated]
     repeated = {k["file"]: k for k in generated if files.count(k["file"]) > 1}
+    # Timing could choose another order of summation on each rank, and replicas would drift apart.
+    sums = [k for k in generated if k["name"].startswith(("triton_red", "triton_per"))]
+    assert sums and {kernel["tuned_among"] for kernel in sums} == {1}
     measuring, stepping = run("build", given=list(repeated.values()))
     assert any(each.endswith("v4.b32") for each in measuring)
     assert [each for each in stepping if each.startswith("st.")] == ["st.global.v4.b32"]

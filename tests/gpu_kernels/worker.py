@@ -38,6 +38,7 @@ def described(kernel):
     return {
         "file": kernel.filename,
         "name": kernel.inductor_meta["kernel_name"],
+        "tuned_among": len(kernel.configs),
         "signature": meta["signature"],
         "constants": {**meta["constants"], **kernel.configs[0].kwargs},
         "multiples_of_16": [place for (place,) in meta["configs"][0]],

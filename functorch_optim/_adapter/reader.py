@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -121,6 +122,10 @@ class GroupReader:
         rows = [row for row in self.plan.table.rows if row.value.scheduled and not row.value.ahead]
         self._scheduled = {row.value.source: row for row in rows if row.value.source is not None}
         self._seen = [_read(groups, source) for source in self._sources]
+        # No row of the table follows these keys, but `refresh` must notice a change.
+        others = [*self._switches, "differentiable", "maximize", *["weight_decay"] * (not decays)]
+        self._others = list(itertools.product(range(len(groups)), others))
+        self._others_seen = [groups[g].get(key) for g, key in self._others]
         self._on_device: dict[Source, tuple[Tensor, int]] = {}
 
     def plan_over(self, params: Sequence[Tensor]) -> Plan:
@@ -176,25 +181,20 @@ class GroupReader:
 
     def refresh(self, groups: Sequence[ParamGroup]) -> bool:
         """Read the groups into the table. False means that they need a new plan."""
-        sizes = [len(group["params"]) for group in groups]
-        params = params_of(groups)
-        if sizes != self._sizes or list(map(id, params)) != self._ids:
+        lists = list(map(operator.itemgetter("params"), groups))
+        ids = list(map(id, itertools.chain.from_iterable(lists)))
+        if ids != self._ids or list(map(len, lists)) != self._sizes:
             return False
-        if any(params[i].grad is not None for i in self._idle):
+        if self._idle and self._has_woken(params_of(groups)):
             return False
-        if [group.get(key) for group in groups for key in self._switches] != self._switched:
+        others = [groups[g].get(key) for g, key in self._others]
+        if not (all(map(operator.is_, others, self._others_seen)) or self._accepts(groups)):
             return False
-        for i, before in enumerate(self._unread_decay or ()):
-            if (now_set := groups[i].get("weight_decay")) and now_set != before:
-                raise ValueError(
-                    f"param_groups[{i}] now sets weight_decay={now_set}, but no stage reads it. "
-                    "Add fo.add_decayed_weights() to the chain."
-                )
+        self._others_seen = others
         try:
             now = [groups[g][k] if p is None else groups[g][k][p] for g, k, p in self._sources]
         except (KeyError, IndexError, TypeError):
             return False
-        self._check_unread(groups)
         if all(map(operator.is_, now, self._seen)):
             return True
         changed = {}
@@ -212,6 +212,22 @@ class GroupReader:
         if changed:
             self.plan.table.assign(changed)
         self._seen = now
+        return True
+
+    def _has_woken(self, params: Sequence[Tensor]) -> bool:
+        return True in [params[i].grad is not None for i in self._idle]
+
+    def _accepts(self, groups: Sequence[ParamGroup]) -> bool:
+        """Whether the plan suits the keys that its table does not follow. It may raise instead."""
+        if [group.get(key) for group in groups for key in self._switches] != self._switched:
+            return False
+        for i, before in enumerate(self._unread_decay or ()):
+            if (now_set := groups[i].get("weight_decay")) and now_set != before:
+                raise ValueError(
+                    f"param_groups[{i}] now sets weight_decay={now_set}, but no stage reads it. "
+                    "Add fo.add_decayed_weights() to the chain."
+                )
+        self._check_unread(groups)
         return True
 
     def settings(self) -> dict[Source, Any]:

@@ -1,5 +1,7 @@
 """A chain laid over an optimizer's parameters, before the param groups set its values."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,6 +24,7 @@ Names: TypeAlias = Mapping[Tensor, list[str]]  # These are each parameter's name
 # These two are in each group, because torch.distributed.checkpoint drops other top-level keys.
 VERSION, CHAIN = "format_version", "chain"
 UNNAMED = "#"  # This begins the name that a nameless parameter gets among named ones.
+_PARAMS = operator.itemgetter("params")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class lr_multiplier(Rule):
 
 
 def params_of(groups: Sequence[ParamGroup]) -> list[Tensor]:
-    return [param for group in groups for param in group["params"]]
+    return list(itertools.chain.from_iterable(map(_PARAMS, groups)))
 
 
 def with_shapes(params: Sequence[Tensor], shape: Sequence[int] = ()) -> list[Tensor]:

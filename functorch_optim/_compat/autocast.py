@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 def autocast_types(tensors: Iterable[Tensor]) -> list[str]:
     """The types of these tensors' devices that autocast can be turned on for."""
@@ -25,11 +27,12 @@ def _autocast(dtypes: Mapping[str, torch.dtype | None]) -> Iterator[None]:
 
 
 def _entered(dtypes: Mapping[str, torch.dtype | None]) -> contextlib.AbstractContextManager[Any]:
-    return _autocast(dtypes) if dtypes else contextlib.nullcontext()
+    return _autocast(dtypes) if dtypes else _AS_IT_IS
 
 
 def without_autocast(types: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
-    return _entered({name: None for name in types if torch.is_autocast_enabled(name)})
+    enabled = dict.fromkeys(filter(torch.is_autocast_enabled, types))
+    return _autocast(enabled) if enabled else _AS_IT_IS
 
 
 def present_autocast(types: Iterable[str]) -> Callable[[], contextlib.AbstractContextManager[Any]]:

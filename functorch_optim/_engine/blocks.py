@@ -165,7 +165,7 @@ class Pack:
 
     def load(self, grads: Grads, complete: bool) -> None:
         """Copy in the gradients and the weights. A missing gradient becomes zeros."""
-        given: list[Any] = [grads[i] for i in self.leaves]
+        given: list[Any] = list(map(grads.__getitem__, self.leaves))
         if complete:
             self._gatherer.load(given)
         else:

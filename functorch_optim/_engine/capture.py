@@ -16,9 +16,9 @@ from .layout import Layout
 _OUTSIDE = "Capture only the forward and backward pass, and step outside the graph."
 
 
-def check_warm(device: torch.device) -> None:
+def check_warm(*devices: torch.device) -> None:
     """Call this before state is created or moved, which each replay would do again."""
-    if is_capturing(device):
+    if any(map(is_capturing, devices)):
         raise cannot_capture(
             "it would create or move the optimizer's state",
             "Take a step with the same tensors just before the capture.",

@@ -60,14 +60,14 @@ class Compiled:
         self._codes: dict[Hashable, list[_Code]] = {}
         self._by_signature: dict[Hashable, Callable[..., Any]] = {}
 
-    def call(
+    def code_for(
         self,
         signature: Hashable,
         operands: Sequence[Tensor],
         dynamic_axes: Sequence[int] | None = None,
         variant: Hashable = None,
-    ) -> Callable[[], Any]:
-        """The call on these operands, still to be made.
+    ) -> Callable[..., Any]:
+        """The function for operands with the forms of these, and for this number of threads.
 
         Args:
             signature: It must tell apart any operands of other shapes, strides, dtypes or devices.
@@ -82,7 +82,7 @@ class Compiled:
             axes = [count * is_dense(x) for x, count in zip(operands, axes, strict=True)]
             function = self._for(operands, axes, (variant, threads))
             self._by_signature[signature, threads] = function
-        return functools.partial(function, *operands)
+        return function
 
     def _for(
         self, operands: Sequence[Tensor], axes: Sequence[int], variant: Hashable

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from .._compat.raw_copy import copy_bytes, memory_of
 from .._compat.torch_private import copy_all
 
-Item = TypeVar("Item")
 _WORTH_A_CAT = 8
 
 
@@ -35,13 +34,10 @@ class Mirror:
             copy_bytes(self._bytes[1], self._bytes[0])
 
     def store(self, chosen: Sequence[bool] | None) -> None:
-        def only(items: Sequence[Item]) -> Sequence[Item]:
-            return items if chosen is None else list(itertools.compress(items, chosen))
-
-        if self._bytes is None:
-            copy_all(only(self._params), only(self._places))
-        else:
-            copy_bytes(only(self._bytes[0]), only(self._bytes[1]))
+        sides: Any = self._bytes or (self._params, self._places)
+        if chosen is not None:
+            sides = [list(itertools.compress(side, chosen)) for side in sides]
+        (copy_bytes if self._bytes else copy_all)(*sides)
 
 
 def _alike(param: Tensor, place: Tensor) -> bool:
@@ -69,7 +65,7 @@ class Gatherer:
     def load(self, tensors: list[Tensor]) -> None:
         for run, joined in self._runs:
             torch.cat(tensors[run], out=joined)
-        copy_all(self._other_places, [tensors[i] for i in self._others])
+        copy_all(self._other_places, list(map(tensors.__getitem__, self._others)))
 
 
 def _follows(first: Tensor, second: Tensor) -> bool:

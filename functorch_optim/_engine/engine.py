@@ -28,7 +28,7 @@ from .worker import PlainInputs
 def for_lasting_tensors(params: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """No autograd, and no inference mode, whose tensors a later step could not write to."""
     if not torch.is_inference_mode_enabled() or any(map(Tensor.is_inference, params)):
-        return torch.no_grad()
+        return torch.set_grad_enabled(False)  # It costs less than `no_grad`.
     stack = contextlib.ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.no_grad())
@@ -60,7 +60,9 @@ class Engine:
         self, plan: Plan, compiled: bool, rate_metrics: bool, as_floats: Sequence[str] = ()
     ) -> None:
         """`as_floats` are the leaves' counts that are to be stored as floats."""
-        check_warm(plan.device)
+        pairs = zip(plan.leaves.tensors, plan.frozen, strict=True)
+        self._devices = {plan.device, *[param.device for param, still in pairs if not still]}
+        check_warm(*self._devices)
         self.plan, self._rate_metrics = plan.without_tensors(), rate_metrics
         rates = plan.rate_metrics if rate_metrics else ()
         self.storage = Storage(plan, [*plan.tree_scalars, *rates], as_floats)
@@ -80,7 +82,7 @@ class Engine:
 
     def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
         """Take over the state at `storage.addresses`, and return the tensors that now hold it."""
-        check_warm(self.plan.device)
+        check_warm(*self._devices)
         self.storage.release()
         with for_lasting_tensors(params):
             if (old := self._executor).is_stale():
@@ -90,7 +92,7 @@ class Engine:
 
     def keep_for_replays(self, tensors: object) -> None:
         """If the step is being captured, keep these allocated for as long as the engine lives."""
-        if is_capturing(self.plan.device):
+        if any(map(is_capturing, self._devices)):
             self._captured.append(tensors)
 
     def step(
@@ -105,7 +107,7 @@ class Engine:
         It returns what the scalar work has found, and the new states of the plain functions.
         """
         plan, layout, storage = self.plan, self.layout, self.storage
-        if capturing := is_capturing(plan.device):
+        if capturing := any(map(is_capturing, self._devices)):
             check_capturable(layout, self._executor.hypers, inputs.states)
         params = inputs.params
         only = partial and list(map(operator.and_, partial.leaves, storage.trainable))
@@ -125,13 +127,15 @@ class Engine:
 
     def _write_scalars(self, changed: Mapping[str, Tensor], partial: PartialStep | None) -> None:
         waiting = self.plan.tree_scalars if partial is not None and not partial.is_last else ()
-        keys = [key for key in changed if key not in waiting]
-        copy_all([self.storage.scalars[key] for key in keys], [changed[key] for key in keys])
+        if waiting:
+            changed = {key: new for key, new in changed.items() if key not in waiting}
+        copy_all(list(map(self.storage.scalars.__getitem__, changed)), list(changed.values()))
 
     def _write_back(self, loaded: Loaded, params: Sequence[Tensor], phase: SamPhase) -> None:
-        for pack in loaded.packs:
-            pack.store_params(None if loaded.complete else loaded.stepped)
-        written = list(itertools.compress(params, loaded.stepped))
+        presence = loaded.presence
+        for pack in presence.packs:
+            pack.store_params(None if presence.complete else presence.stepped)
+        written = list(itertools.compress(params, presence.stepped))
         if loaded.sparse is not None and not phase.perturbs:
             loaded.sparse.write()
             written += [params[i] for i in loaded.sparse.rows]

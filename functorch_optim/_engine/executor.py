@@ -1,12 +1,11 @@
 """The engine's executor: it makes the passes of each step, by a script that it records once."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat.devices import as_device_tensor
 from .._compat.torch_private import is_traced
 from .._plan.plan import Plan
 from .._rule.formula import Formula, formula_of
@@ -17,12 +16,11 @@ from .backup import Backup
 from .gradients import Loaded
 from .hypers import HyperVector, schedule_formulas
 from .jobs import Mode
-from .kernel import TARGET, Piece
 from .layout import make_layout
 from .recording import Answer, Recording, Report, StepInputs
 from .script import Script
 from .storage import Storage, shards_of
-from .worker import Pieces, PlainInputs, StepContext, Worker
+from .worker import PlainInputs, StepContext, Worker
 
 
 class SamPhase(NamedTuple):
@@ -61,7 +59,6 @@ class Executor:
         self._changed = Variables.any_changed(watched)
         self._default_dtype = torch.get_default_dtype()
         self._scripts: dict[Hashable, Script] = {}
-        self._flags: dict[str, tuple[Sequence[bool], Tensor]] = {}
 
     def is_stale(self) -> bool:
         """Whether something has changed that the graphs have taken for a constant."""
@@ -75,27 +72,39 @@ class Executor:
         self, storage: Storage, loaded: Loaded, plain: PlainInputs, phase: SamPhase
     ) -> tuple[Report, Mapping[str, Any], object]:
         """Return the report, the plain functions' new states, and all scalars that were read."""
-        layout, (perturbs, backup, was_open) = self.layout, phase
-        given = self._inputs(storage, loaded, plain, was_open)
+        layout, hypers, (perturbs, backup, was_open) = self.layout, self.hypers, phase
+        presence, scalars = loaded.presence, storage.scalars
+        given = StepInputs(
+            hypers.current(scalars),
+            presence.has_grad,
+            presence.only,
+            plain.extras.get(LOSS),
+            presence.is_dense,
+            scalars,
+            was_open,
+        )
         fusing = () if perturbs else layout.torch_fused.items()
-        fused = tuple([bundle for bundle, own in fusing if own.serves(self.hypers, given.hypers)])
+        fused = tuple([bundle for bundle, own in fusing if own.serves(hypers, given.hypers)])
         # Since `is_stale` was asked, a schedule may have run, or the model at SAM's offset.
-        ran_python = self.hypers.runs_python or (not perturbs and phase is not WITHOUT_SAM)
+        ran_python = hypers.runs_python or (not perturbs and phase is not WITHOUT_SAM)
         stale_after = 0 if ran_python and self._changed() else None
-        mode = Mode(perturbs, backup is not None and not perturbs, fused, stale_after)
-        key, answers, inputs = (mode, given.form()), list[Answer](), given.flat()
-        script, pieces = self._script(key, mode, given, answers), self._pieces(loaded, phase)
+        saved, backup = (None, backup) if perturbs or not backup else (backup.copies, None)
+        mode = Mode(perturbs, saved is not None, fused, stale_after)
+        answers: list[Answer] = []
+        key, inputs = (mode, given.form()), given.flat()
+        script = self._scripts.get(key) or self._script(key, mode, given, answers)
+        places, grads = presence.sliced(loaded.grads, saved)
         for buffer in storage.scratch if perturbs or phase is WITHOUT_SAM else ():
             buffer.zero_()  # Scratch is zero unless a first pass has filled it.
-        as_one_graph = loaded.one_graph and script.is_whole_step and stale_after is None
-        backup = backup if perturbs else None
+        as_one_graph = presence.one_graph and script.is_whole_step and stale_after is None
         if backup is not None:  # The worker saves a large leaf just before it moves that.
-            saved = [b for b in pieces if b.packed or (as_one_graph and b in layout.perturbed())]
-            backup.save([piece.param for b in saved for piece in pieces[b] if piece is not None])
+            first = [b for b in places if b.packed or (as_one_graph and b in layout.perturbed())]
+            backup.save([place[0] for b in first for place in places[b] if place is not None])
         if as_one_graph:
-            return script.run_as_one_graph(layout, inputs, pieces), {}, inputs
-        context = StepContext(loaded, plain, self.hypers, backup, self._changed)
-        worker = Worker(layout, self.fastest_path(), pieces, context)
+            one_graph = script.run_as_one_graph
+            return one_graph(layout, inputs, places, grads, presence.prepared), {}, inputs
+        context = StepContext(loaded, plain, hypers, backup, self._changed, storage.buffers)
+        worker = Worker(layout, self.fastest_path(), places, grads, context)
         while (report := script.run(inputs, worker, answers)) is None:
             if mode.stale_after is None and self._changed():
                 mode = mode._replace(stale_after=len(answers))
@@ -112,42 +121,3 @@ class Executor:
             arguments = self.formulas, self.hypers, mode, self._rate_metrics, given, answers
             script = self._scripts[key] = Script(Recording(self.layout, *arguments), len(answers))
         return script
-
-    def _inputs(
-        self, storage: Storage, loaded: Loaded, plain: PlainInputs, was_open: Mapping[int, Tensor]
-    ) -> StepInputs:
-        present, has_grad, only, is_dense = loaded.present, None, None, None
-        if loaded.sparse is not None:
-            dense = [i not in loaded.sparse.rows for i in range(len(present))]
-            present = [own or not is_dense for own, is_dense in zip(present, dense, strict=True)]
-            is_dense = self._uploaded("is_dense", dense)
-        # A compiled kernel always selects on this, so a missing gradient compiles nothing new.
-        if self.compiled or not loaded.complete:
-            has_grad = self._uploaded("has_grad", present)
-        if loaded.only is not None and self.layout.plan.runs_without_grads:
-            only = self._uploaded("only", loaded.only)
-        vector, loss = self.hypers.current(storage.scalars), plain.extras.get(LOSS)
-        return StepInputs(vector, has_grad, only, loss, is_dense, storage.scalars, was_open)
-
-    def _uploaded(self, name: str, flags: Sequence[bool]) -> Tensor:
-        """The flags on the device. They are the same tensor for as long as they do not change."""
-        if name not in self._flags or self._flags[name][0] != flags:
-            self._flags[name] = flags, as_device_tensor(flags, self.layout.plan.device, torch.bool)
-        return self._flags[name][1]
-
-    def _pieces(self, loaded: Loaded, phase: SamPhase) -> Pieces:
-        layout, stepped = self.layout, None if loaded.complete else loaded.stepped
-        pieces = {bundle: bundle.pieces(loaded.grads, stepped) for bundle in layout.bundles}
-        for bundle in layout.bundles if len(loaded.packs) < len(layout.packs) else ():
-            if bundle.packed:
-                packs = [pack for pack in bundle.blocks if pack.partials]
-                pairs = zip(packs, pieces[bundle], strict=True)
-                pieces[bundle] = [piece if pack in loaded.packs else None for pack, piece in pairs]
-        if phase.backup is not None and not phase.perturbs:
-            saved = phase.backup.copies
-            for bundle in [bundle for bundle in layout.perturbed() if not bundle.packed]:
-                pieces[bundle] = [
-                    Piece(grad, saved[param], {**state, TARGET: param}, row)
-                    for grad, param, state, row, _ in filter(None, pieces[bundle])
-                ]
-        return pieces

@@ -1,7 +1,7 @@
 """Getting the gradients of one step ready for the kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,38 +11,40 @@ from .._step.sparse import SparseRows, has_sparse, split_sparse
 from .._trees.leaves import check_tensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import local
-from .blocks import Grads, Pack
+from .blocks import Grads
 from .layout import Layout
+from .presence import Presence
 from .sparse_step import SparseStep
 from .storage import Storage, in_memory
 
+# Steps in the backward pass go through many presences in turn, and a mixture of experts has a new
+# one at each step. Together they may have flags for so many leaves.
+_MOST_FLAGS = 1 << 16
+_MOST_PRESENCES = 256
+
 
 class Loaded(NamedTuple):
-    """The gradients of a step, of which the packs hold theirs already. Flags are by leaf."""
+    """The gradients of a step, of which the packs hold theirs already."""
 
     grads: Grads  # They are dense, real, and this rank's shards.
     sparse: SparseStep | None  # It has those that stay sparse.
-    only: Sequence[bool] | None
-    present: list[bool]
-    stepped: Sequence[bool]  # Some rules also step a leaf without a gradient.
-    complete: bool  # Whether every trained leaf has a dense gradient.
-    packs: Sequence[Pack]  # Those that take part.
-    one_graph: bool  # Whether all pieces are there, as the step needs to run as one graph.
+    presence: Presence
 
 
 def load_gradients(
     layout: Layout,
     storage: Storage,
     params: Sequence[Tensor],
-    grads: Grads,
+    given: Grads,
     stages: Sequence[Stage],
     only: Sequence[bool] | None,
 ) -> Loaded:
     """`only` flags the trained leaves that this call takes, if other calls take the rest."""
-    plan, rows = layout.plan, dict[int, SparseRows]()
+    plan = layout.plan
+    rows: dict[int, SparseRows] = {}
     if only is not None:
-        grads = [grad if own else None for grad, own in zip(grads, only, strict=True)]
-    grads = list(map(as_pairs, grads)) if plan.complex_leaves else list(grads)
+        given = [grad if own else None for grad, own in zip(given, only, strict=True)]
+    grads: list[Any] = list(map(as_pairs, given)) if plan.complex_leaves else list(given)
     # One loop serves the usual step, in which all gradients are there and dense.
     present = [grad is not None and not grad.is_sparse for grad in grads]
     if present != storage.trainable and has_sparse(grads):
@@ -50,32 +52,29 @@ def load_gradients(
         present = [grad is not None for grad in grads]
     if storage.has_dtensors:
         grads = [g if g is None else local(g, params[i]) for i, g in enumerate(grads)]
-    complete, taken = present == storage.trainable, storage.trainable if only is None else only
-    for i in layout.singles:
-        if (grad := grads[i]) is not None:
-            grads[i] = _readable(grad, plan.leaves.names[i], storage.shards[i], storage)
-    # In one graph, a leaf without a gradient runs on zeros. A hook on whole leaves might refuse.
-    one_graph = layout.fits_one_graph and not rows and (complete or layout.is_elementwise)
-    if not complete and (one_graph or plan.runs_without_grads):
-        # A pack zeroes its own rows, but plain functions go by this list.
-        for i in range(len(grads)) if plan.plain else layout.singles:
-            if grads[i] is None and i not in rows and (taken[i] or one_graph):
-                grads[i] = torch.zeros_like(storage.shards[i])
-    packs = layout.packs
-    if only is not None and not one_graph:
-        packs = [pack for pack in packs if any(only[i] for i in pack.leaves)]
+    key = bytes(present), only and bytes(only), *rows
+    presence = storage.presences.get(key)
+    if presence is None:
+        if len(storage.presences) >= min(_MOST_PRESENCES, _MOST_FLAGS // len(present) + 1):
+            storage.presences.popitem()  # A cycle that is too long still finds most of its own.
+        presence = storage.presences[key] = Presence(layout, storage.trainable, present, only, rows)
+    for i in presence.zeroed:
+        grads[i] = torch.zeros_like(storage.shards[i])
+    large = list(map(grads.__getitem__, presence.large))
+    if not presence.has_same_forms(*large) or storage.written.holds_any(large):
+        for i in presence.large:
+            grads[i] = _readable(grads[i], plan.leaves.names[i], storage.shards[i], storage)
+        presence.adopt_forms([grads[i] for i in presence.large])
     try:
-        for pack in packs:
-            pack.load(grads, complete)
+        for pack in presence.packs:
+            pack.load(grads, presence.complete)
     except RuntimeError:
         # Checking a thousand small gradients costs more than copying them, so it waits.
         for name, grad in zip(plan.leaves.names, grads, strict=True):
             if grad is not None:
                 check_tensor(name, grad, "grads")
         raise
-    sparse = SparseStep(layout, storage.shards, rows) if rows else None
-    stepped = taken if plan.runs_without_grads else present
-    return Loaded(grads, sparse, only, present, stepped, complete, packs, one_graph)
+    return Loaded(grads, SparseStep(layout, storage.shards, rows) if rows else None, presence)
 
 
 def _readable(grad: Tensor, name: str, param: Tensor, storage: Storage) -> Tensor:

@@ -154,7 +154,9 @@ class Result(NamedTuple):
 
 Batch: TypeAlias = Sequence[Piece]
 Call: TypeAlias = Callable[[], Sequence[Result]]
-# Memory for temporaries that all calls of a step use in turn, so no result in it may be kept.
+# From a step's table and the gradient of each piece: a call for each batch, still to be made.
+Calls: TypeAlias = Callable[[Tensor, Sequence[Tensor]], list[Call]]
+# Memory for temporaries that all calls use in turn, so no result in it may be kept.
 Buffers: TypeAlias = dict[Hashable, Tensor]
 
 
@@ -187,12 +189,21 @@ class Kernel:
             batches[-1].append(piece)
         return batches
 
-    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
-        """A call for each batch, still to be made."""
-        if self._branches and batches and not (table.is_meta or is_traced()):
-            rows = table.tolist()  # A GPU is waited for once, and not for each leaf.
-            return [functools.partial(self._run_branches, table, rows, own) for own in batches]
-        return [functools.partial(self._run, table, batch) for batch in batches]
+    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
+        """It serves all tables and gradients with the forms of these, and keeps neither."""
+        places = [[piece[1:] for piece in batch] for batch in batches]
+
+        def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
+            run, rest = functools.partial(self._run, table), iter(grads)
+            if self._branches and places and not (table.is_meta or is_traced()):
+                # A GPU is waited for once, and not for each leaf.
+                run = functools.partial(self._run_branches, table, table.tolist())
+            return [
+                functools.partial(run, [Piece(next(rest), *place) for place in own])
+                for own in places
+            ]
+
+        return calls
 
     def _run_branches(self, table: Tensor, rows: list[Any], batch: Batch) -> Sequence[Result]:
         def composed(columns: Sequence[Tensor], piece: Piece) -> Result:
@@ -203,7 +214,8 @@ class Kernel:
         return [run_kernel(self.spec, table, piece, composed) for piece in batch]
 
     def results(self, table: Tensor, pieces: Sequence[Piece]) -> list[Result]:
-        return [own for call in self.calls(table, self.batches(pieces), None) for own in call()]
+        calls = self.prepared(table, self.batches(pieces), None)
+        return [own for call in calls(table, [piece.grad for piece in pieces]) for own in call()]
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         return [run_kernel(self.spec, table, piece) for piece in batch]

@@ -10,7 +10,7 @@ from .._plan.plan import Plan
 from .._rule.formula import Formula, Way
 from .._rule.numerics import working_dtype
 from .._trees.shards import Sharding, first_position, sharding_of
-from .backends.torch_fused import FusedStages, TorchFused, fused_stages
+from .backends.torch_fused import Counts, FusedStages, TorchFused, fused_stages
 from .blocks import ROW, Block, Pack, Signature, Single, Slicing
 from .bundles import Bundle
 from .exchange import ShardedLeaf
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
     packs: list[Pack]
     singles: list[int]  # The leaves that are in no pack.
     torch_fused: dict[Bundle, TorchFused]  # Where torch has a fused kernel for the last stages.
-    fused_counts: dict[str, Tensor]  # Those kernels read each leaf's new count here, as a float32.
+    fused_counts: Counts  # Those kernels read each leaf's new count here, as a float32.
     shardings: list[Sharding | None]
     # By the position of a stage with sums for each leaf, and by sharding: what `leaf_sums` needs.
     by_leaf: dict[tuple[int, Sharding | None], list[Tensor]]
@@ -80,7 +80,7 @@ def make_layout(
     by_signature = _by_signature(plan, formulas)
     total = sum(shards[i].numel() for leaves in by_signature.values() for i in leaves)
     on_gpu = min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
-    bundles, torch_fused, counts = [], {}, dict[str, Tensor]()
+    bundles, torch_fused, counts = [], {}, Counts()
     for signature, leaves in by_signature.items():
         fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
         size = _batch_size(signature, compiled, fused) if signature.on_cpu else on_gpu

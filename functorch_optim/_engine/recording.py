@@ -54,7 +54,7 @@ class StepInputs(NamedTuple):
         return mapped
 
     def form(self) -> tuple[Any, ...]:
-        return *[tensor is None for tensor in self[1:5]], *self.was_open
+        return *map(type, self[1:5]), *self.was_open
 
 
 class Report(NamedTuple):
@@ -140,7 +140,7 @@ class Recording:
         scalars, opened, rates = run(plan, stages, inputs, self, rate_metrics)
         self._catch_up_rows()
         bundles, writes = (layout.perturbed(), SCRATCH) if perturbs else (layout.bundles, STATE)
-        counts = {key: scalars[key] for key in layout.fused_counts if self._mode.torch_fused}
+        counts = [scalars[key] for key, _ in layout.fused_counts if self._mode.torch_fused]
         self._pass(Worker.finish, self._jobs_for(bundles, NOTHING, PARAM | writes), vector, counts)
         if perturbs:
             return Report(Outcome({}, opened, {}), vector, {})
@@ -233,9 +233,8 @@ class Recording:
         if layout.sharded:  # The graph must hold no collective.
             shape = count, *[len(layout.plan.frozen)] * stage.rule.sums_per_leaf
             guess = {0: self._given.hypers.new_zeros(shape)}
-            return self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)[
-                0
-            ].unbind()
+            answer = self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)
+            return answer[0].unbind()
         guess = {i: bundle.no_partials(count) for i, bundle in enumerate(bundles)}
         partials = self._pass(Worker.measure, jobs, guess=guess)
         return sums_of(layout, stage, list(partials.values())).unbind()

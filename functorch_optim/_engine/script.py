@@ -3,9 +3,11 @@
 It is recorded once, and then serves every step of that form.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
@@ -13,11 +15,12 @@ from .._rule.tracing import ancestors, as_function, nodes_in, subgraph
 from .._step.program import Outcome
 from .backends.overhead import with_torch_functions
 from .backends.sections import Path
+from .bundles import Bundle
 from .compiler import Compiled
-from .kernel import piece_of
 from .layout import Layout
+from .presence import Place, Places
 from .recording import Answer, Recording, Report
-from .worker import Pieces, Worker
+from .worker import Worker
 
 _MOST_SHARED = 1024
 COMPILED_FROM = 5  # Fewer scalar operations than this cost less than a call of compiled code.
@@ -66,7 +69,7 @@ class _ScalarWork:
             return code.function(*inputs)
         # The inputs have the same forms at each step.
         self._forms = self._forms or str([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
-        return code.compiled.call(self._forms, inputs)()
+        return code.compiled.code_for(self._forms, inputs)(*inputs)
 
 
 class Script:
@@ -109,7 +112,7 @@ class Script:
             self._passes[len(answers) :], self._work, strict=True
         ):
             if work.outputs:
-                outputs = work.run([values[node] for node in work.inputs], worker.fastest)
+                outputs = work.run(list(map(values.__getitem__, work.inputs)), worker.fastest)
                 values.update(zip(work.outputs, outputs, strict=True))
             answer = method(worker, *map_arg(arguments, values.__getitem__)) or {}
             answers.append(answer)
@@ -120,20 +123,31 @@ class Script:
             ):
                 return None
             values.update(zip(expected.values(), answer.values(), strict=True))
-        return self._report_of([values[node] for node in self._reported])
+        return self._report_of(list(map(values.__getitem__, self._reported)))
 
-    def run_as_one_graph(self, layout: Layout, inputs: Sequence[Tensor], pieces: Pieces) -> Report:
+    def run_as_one_graph(
+        self,
+        layout: Layout,
+        inputs: Sequence[Tensor],
+        places: Places,
+        grads: Mapping[Bundle, Sequence[Tensor]],
+        prepared: dict[Hashable, Any],
+    ) -> Report:
         """All passes with their scalar work, as one compiled call. No piece may be missing."""
-        operands, signature = [*inputs, *self._constants.values()], list[Any]()
-        for bundle, present in pieces.items():
-            for grad, param, state, _, _ in filter(None, present):
-                operands += (own := (grad, param, *state.values()))
-                signature += () if bundle.packed else [(x.dtype, x.stride()) for x in own]
-        if self._one_graph is None:
-            step, has_python = self._whole_step(layout, pieces), not layout.is_elementwise
-            # Without the option, Inductor's Python would make a view for each column of each table.
-            self._one_graph = Compiled(step, has_python, force_pointwise_cat=True)
-        return self._report_of(self._one_graph.call(tuple(signature), operands)())
+        changing, key = [*inputs, *itertools.chain(*grads.values())], (self, torch.get_num_threads())
+        if key not in prepared:
+            held = [x for own in places.values() for x in _operands_of(own)]
+            fixed, signature = [*self._constants.values(), *held], list[Any]()
+            for bundle in [bundle for bundle in places if not bundle.packed]:
+                operands = *grads[bundle], *_operands_of(places[bundle])
+                signature += [(x.dtype, x.stride()) for x in operands]
+            if self._one_graph is None:
+                step, has_python = self._whole_step(layout, places), not layout.is_elementwise
+                # Without the option, Inductor's Python would make a view for each table's columns.
+                self._one_graph = Compiled(step, has_python, force_pointwise_cat=True)
+            prepared[key] = self._one_graph.code_for(tuple(signature), changing + fixed), fixed
+        function, fixed = prepared[key]
+        return self._report_of(function(*changing, *fixed))
 
     def _report_of(self, results: Sequence[Tensor]) -> Report:
         """The report from the values of `_reported`."""
@@ -141,11 +155,11 @@ class Script:
         *outcome, upcoming = [dict(zip(keys, rest, strict=False)) for keys in self._report_keys]
         return Report(Outcome(*outcome), results[0], upcoming)
 
-    def _whole_step(self, layout: Layout, like: Pieces) -> Callable[..., list[Tensor]]:
+    def _whole_step(self, layout: Layout, like: Places) -> Callable[..., list[Tensor]]:
         """The function that `run_as_one_graph` compiles. It keeps no tensor of this step."""
         forms = {
-            bundle: [(tuple(p.state), p.row, p.packed) for p in filter(None, pieces)]
-            for bundle, pieces in like.items()
+            bundle: [(tuple(state), *rest) for _, state, *rest in filter(None, places)]
+            for bundle, places in like.items()
         }
 
         def whole_step(*operands: Tensor) -> list[Tensor]:
@@ -154,17 +168,22 @@ class Script:
             def take(count: int) -> list[Tensor]:
                 return [next(rest) for _ in range(count)]
 
+            def named(keys: Collection[Any]) -> dict[Any, Tensor]:
+                return dict(zip(keys, take(len(keys)), strict=True))
+
             inputs = take(len(self._inputs))
-            constants = dict(zip(self._constants, take(len(self._constants)), strict=True))
-            pieces: Any = {
-                bundle: [
-                    piece_of(take(2 + len(keys)), keys, row)._replace(packed=packed)
-                    for keys, row, packed in own
-                ]
+            grads = {bundle: take(len(own)) for bundle, own in forms.items()}
+            constants = named(self._constants)
+            places = {
+                bundle: [(next(rest), named(keys), *others) for keys, *others in own]
                 for bundle, own in forms.items()
             }
-            worker = Worker(layout, Path.ONE_GRAPH, pieces)
+            worker = Worker(layout, Path.ONE_GRAPH, places, grads)
             self.run(inputs, worker, [], constants)
             return [worker.values[0][node].clone() for node in self._reported]  # Some are operands.
 
         return whole_step
+
+
+def _operands_of(places: Sequence[Place | None]) -> list[Tensor]:
+    return [x for param, state, *_ in filter(None, places) for x in (param, *state.values())]

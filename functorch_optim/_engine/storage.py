@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -17,8 +17,9 @@ from .._trees.leaves import is_dtensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
 from .blocks import Block
-from .kernel import SCRATCH_PREFIX
+from .kernel import SCRATCH_PREFIX, Buffers
 from .layout import Layout
+from .presence import Presence
 from .strides import standalone
 from .watch import Watch
 
@@ -57,12 +58,16 @@ class Extents:
         storages = [tensor.untyped_storage() for tensor in tensors if tensor.data_ptr()]
         spans = sorted({(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages})
         self._starts = [start for start, _ in spans]
-        self._ends = list(itertools.accumulate((end for _, end in spans), max))
+        # At each place, this is where the spans end that begin before it.
+        self._ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
 
     def __contains__(self, tensor: Tensor) -> bool:
-        pointer = tensor.data_ptr()
-        place = bisect.bisect_right(self._starts, pointer)
-        return place > 0 and pointer < self._ends[place - 1]
+        return self.holds_any([tensor])
+
+    def holds_any(self, tensors: Sequence[Tensor]) -> bool:
+        pointers = list(map(Tensor.data_ptr, tensors))
+        places = map(bisect.bisect_right, itertools.repeat(self._starts), pointers)
+        return any(map(operator.lt, pointers, map(self._ends.__getitem__, places)))
 
 
 def shards_of(plan: Plan, params: Sequence[Tensor]) -> list[Tensor]:
@@ -108,6 +113,8 @@ class Storage:
         for block in self._blocks:
             block.release()
         self.shards: list[Tensor] = []
+        self.presences: dict[Hashable, Presence] = {}  # Their calls point into the memory.
+        self.buffers: Buffers = {}
         self.saved_weights: dict[Tensor, Tensor] = {}  # SAM's copy of each piece.
         self.written = Extents([])  # All that a kernel may write to.
         self.scratch: list[Tensor] = []

@@ -65,11 +65,12 @@ class Watch:
         return list(map(local, tensors)) if self._sharded else tensors
 
     def unchanged(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
-        shards = self._local(params)
-        return (
-            self._identities == list(map(id, itertools.compress(state, self._has_axes)))
-            and self._pointers == list(map(Tensor.data_ptr, [*shards, *self._local(state)]))
-            and (self._surely_same_form(*shards) or self._form == _param_form(shards))
+        if self._identities != list(map(id, itertools.compress(state, self._has_axes))):
+            return False
+        if self._sharded:
+            params, state = self._local(params), self._local(state)
+        return self._pointers == list(map(Tensor.data_ptr, itertools.chain(params, state))) and (
+            self._surely_same_form(*params) or self._form == _param_form(params)
         )
 
     def moved(self, params: Sequence[Tensor]) -> list[int]:

@@ -1,8 +1,10 @@
 """The memory side of a step: running jobs over its pieces, and calling what must run as Python."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,17 +19,17 @@ from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
 from .._trees.structure import map_tensors
 from .backends.sections import Path
+from .backends.torch_fused import FusedStep
 from .backup import Backup
 from .blocks import Grads
 from .bundles import Bundle
 from .gradients import Loaded
 from .hypers import HyperVector
 from .jobs import Job, Jobs, sums_of
-from .kernel import Buffers, Piece, Result
+from .kernel import Buffers, Call, Calls, Piece, Result
 from .layout import Layout
+from .presence import Places
 from .sparse_step import SparseStep
-
-Pieces: TypeAlias = dict[Bundle, list[Piece | None]]
 
 
 class PlainInputs(NamedTuple):
@@ -46,6 +48,15 @@ class StepContext(NamedTuple):
     hypers: HyperVector
     backup: Backup | None  # Only SAM's first pass has one. It saves the weights there.
     changed: Callable[[], bool]  # Whether a variable of some graph has changed.
+    buffers: Buffers
+
+
+class _PreparedJob(NamedTuple):
+    """A job that is ready but for its table and its gradients. The lists go by batch."""
+
+    calls: Calls
+    weights: list[list[Tensor]]
+    fused: list[FusedStep]
 
 
 class Worker:
@@ -55,12 +66,24 @@ class Worker:
     a pass are made ready first, and then made back to back.
     """
 
-    def __init__(self, layout: Layout, fastest: Path, pieces: Pieces, context: Any = None) -> None:
-        self.layout, self.fastest, self.pieces = layout, fastest, pieces
+    def __init__(
+        self,
+        layout: Layout,
+        fastest: Path,
+        places: Places,
+        slices: Mapping[Bundle, Sequence[Tensor]],
+        context: Any = None,
+    ) -> None:
+        """`slices` are the gradients of the pieces that are not left out."""
+        self.layout, self.fastest = layout, fastest
+        self._places, self._slices = dict(places), dict(slices)
         self._context: StepContext = context
         self._grads: Grads = context.loaded.grads if context else []
         self._sparse: SparseStep | None = context.loaded.sparse if context else None
-        self._buffers: Buffers = {}
+        self._buffers: Buffers = context.buffers if context else {}
+        self._prepared: dict[Hashable, Any] = context.loaded.presence.prepared if context else {}
+        # A pass has replaced these bundles' gradients, so their calls serve only this step.
+        self._advanced: set[Bundle] = set()
         self._state_writes: list[Callable[[], object]] = []  # Of the stages that have run already.
         self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
         # These are all scalars of the step, which a CUDA graph would read.
@@ -73,21 +96,40 @@ class Worker:
         )
         return ran_python and self._context.changed()
 
-    def _calls(self, job: Job, table: Tensor, buffers: Buffers | None) -> tuple[Any, list[Any]]:
-        """The batches of the pieces that are present, and the call for each."""
-        kernel = job.kernel(self.fastest)
+    def _pieces(self, bundle: Bundle) -> list[Piece | None]:
+        grads = iter(self._slices[bundle])
+        return [place and Piece(next(grads), *place) for place in self._places[bundle]]  # type: ignore[misc]
+
+    def _replace_pieces(self, bundle: Bundle, pieces: Sequence[Piece | None]) -> None:
+        self._places[bundle] = [piece and piece[1:] for piece in pieces]
+        self._slices[bundle] = [piece.grad for piece in pieces if piece is not None]
+        self._advanced.add(bundle)
+
+    def _calls(
+        self, job: Job, table: Tensor, buffers: Buffers | None
+    ) -> tuple[_PreparedJob, list[Call]]:
+        """The call for each batch of the pieces that are present."""
+        bundle, key = job.bundle, (job, self.fastest, torch.get_num_threads())
         table = computed_once(table) if self.fastest is Path.ONE_GRAPH else table
-        batches = kernel.batches([piece for piece in self.pieces[job.bundle] if piece is not None])
-        return batches, kernel.calls(table, batches, buffers)
+        known = {} if bundle in self._advanced else self._prepared
+        if key not in known:
+            kernel = job.kernel(self.fastest)
+            batches = kernel.batches(list(filter(None, self._pieces(bundle))))
+            known[key] = _PreparedJob(
+                kernel.prepared(table, batches, buffers),
+                [[piece.param for piece in batch] for batch in batches],
+                [self.layout.torch_fused[bundle].prepared(b) for b in batches if job.ends_fused],
+            )
+        prepared = known[key]
+        return prepared, prepared.calls(table, self._slices[bundle])
 
     def _results(self, jobs: Jobs, buffers: Buffers | None, order: int = 1) -> list[list[Result]]:
         """Run the jobs. For each, return the result of each piece that is present."""
-        ready = [(i, call) for i, job in enumerate(jobs) for call in self._calls(*job, buffers)[1]]
-        returned = [call() for _, call in ready[::order]][::order]
-        results: list[list[Result]] = [[] for _ in jobs]
-        for (i, _), own in zip(ready, returned, strict=True):
-            results[i] += own
-        return results
+        ready = [self._calls(job, table, buffers)[1] for job, table in jobs]
+        return [
+            list(itertools.chain(*list(map(operator.call, calls[::order]))[::order]))
+            for calls in ready[::order]
+        ][::order]
 
     def measure(self, jobs: Jobs) -> dict[int, Tensor]:
         """For each job, all partial sums of the first sum, then those of the next."""
@@ -96,7 +138,7 @@ class Worker:
         return {i: self._joined(job, results[i]) for i, (job, _) in enumerate(jobs)}
 
     def _joined(self, job: Job, results: Sequence[Result]) -> Tensor:
-        bundle, pieces, count = job.bundle, self.pieces[job.bundle], job.spec.sum_count
+        bundle, pieces, count = job.bundle, self._places[job.bundle], job.spec.sum_count
         if not results:
             return bundle.no_partials(count)
         sums = [result.sums for result in results]
@@ -119,35 +161,38 @@ class Worker:
     def advance(self, jobs: Jobs) -> None:
         """Replace each piece's gradient by its update. New state waits for `finish`."""
         for (job, _), results in zip(jobs, self._results(jobs, None), strict=True):
-            pieces = self.pieces[job.bundle]
+            pieces = self._pieces(job.bundle)
             present = [(i, piece) for i, piece in enumerate(pieces) if piece is not None]
             for (i, piece), result in zip(present, results, strict=True):
                 pieces[i] = piece.after(result)
                 for key, new in result.state.items():
                     self._state_writes.append(functools.partial(piece.state[key].copy_, new))
+            self._replace_pieces(job.bundle, pieces)
 
     def write_later(self, jobs: Jobs) -> None:
         """Have `finish` run these jobs on the pieces as they are now."""
         for job, table in jobs:
             self._state_writes += self._calls(job, table, self._buffers)[1]
 
-    def finish(self, jobs: Jobs, hypers: Tensor, counts: Mapping[str, Tensor]) -> None:
+    def finish(self, jobs: Jobs, hypers: Tensor, counts: Sequence[Tensor]) -> None:
         """Write the state and the weights. `counts` are the new ones, for torch's fused kernels."""
         calls, context = self._state_writes, self._context
         if self._sparse is not None and context.backup is None:
             self._sparse.catch_up()  # If a rule raises, nothing has been written yet.
-        for key, new in counts.items():
-            self.layout.fused_counts[key].copy_(new)
+        for buffer, new in zip(self.layout.fused_counts.values(), counts, strict=False):
+            buffer.copy_(new)
         for job, table in jobs:
-            batches, own = self._calls(job, table, self._buffers)
+            own: list[Any]
+            prepared, own = self._calls(job, table, self._buffers)
             if job.ends_fused:
-                step = self.layout.torch_fused[job.bundle].begin(context.hypers, hypers)
-                own = [functools.partial(step, *each) for each in zip(batches, own, strict=True)]
-            backup = None if job.bundle.packed or not context else context.backup
-            for batch, call in zip(batches, own, strict=True):
-                if backup is not None:  # Just in time, so that the kernel finds them in the cache.
-                    calls.append(functools.partial(backup.save, [piece.param for piece in batch]))
-                calls.append(call)
+                fused, traced = self.layout.torch_fused[job.bundle], self.fastest is Path.FOREACH
+                keywords = itertools.repeat(fused.keywords(context.hypers, hypers, traced))
+                own = list(map(functools.partial, prepared.fused, keywords, own))
+            if context and context.backup is not None and not job.bundle.packed:
+                # Each batch is saved just in time, so that the kernel finds it in the cache.
+                saves = [functools.partial(context.backup.save, each) for each in prepared.weights]
+                own = list(itertools.chain(*zip(saves, own, strict=True)))
+            calls += own
         for call in calls:
             call()
 
@@ -162,7 +207,8 @@ class Worker:
         stage, (params, _, extras) = plan.stages[position], context.plain
         params = list(map(as_pairs, params)) if plan.complex_leaves else params
         updates: list[Any] = [None] * len(plan.frozen)
-        for bundle, pieces in self.pieces.items():
+        by_bundle = {bundle: self._pieces(bundle) for bundle in self._places}
+        for bundle, pieces in by_bundle.items():
             # They are copies, because an update may still be the caller's gradient.
             for i, update in bundle.unpack([piece and piece.grad.clone() for piece in pieces]):
                 updates[i] = update
@@ -181,9 +227,10 @@ class Worker:
         present = [None if self._grads[i] is None else update for i, update in enumerate(updates)]
         self._grads, remaining = after_plain(plan, present, returned, on)
         stepped = [grad is not None for grad in self._grads]
-        for bundle, pieces in self.pieces.items():
+        for bundle, pieces in by_bundle.items():
             pairs = zip(pieces, bundle.pieces(self._grads, stepped, anew=True), strict=True)
-            pieces[:] = [old and new and new._replace(state=old.state) for old, new in pairs]
+            pieces = [old and new and new._replace(state=old.state) for old, new in pairs]
+            self._replace_pieces(bundle, pieces)
         return {} if remaining is None else {"remaining": remaining}
 
     def _stage_inputs(self, position: int, *rest: Any) -> StageInputs:

@@ -50,8 +50,8 @@ class Variables:
     def __init__(self, owner: Any, methods: Sequence[str]) -> None:
         self.unknown = ""  # Why the list of variables cannot be complete.
         self.logs: list[list[Any]] = []  # Lists that the methods append to, and never read.
-        self._readers: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
+        # By the identity of what holds a variable, and by its name: how to read it, and its value.
+        self._watched: dict[tuple[int, str], tuple[Callable[[], Any], Any]] = {}
         self._attributes = set(methods)
         self._owners: list[Any] = []  # Objects and classes of which attributes may be read.
         self._seen: set[int] = set()
@@ -67,19 +67,21 @@ class Variables:
                     done.add((id(each), name))
                     self._attribute(each, name)
         except _Unknown as unknown:
-            self.unknown, self._readers, self._values = str(unknown), [], []
+            self.unknown, self._watched = str(unknown), {}
 
     def changed(self) -> bool:
-        return not all(map(operator.is_, map(operator.call, self._readers), self._values))
+        return any(read() is not value for read, value in self._watched.values())
 
     @staticmethod
     def any_changed(several: Sequence["Variables"]) -> Callable[[], bool]:
         """A quick test of whether one of them has `changed`."""
-        joined = Variables(None, ())
-        for each in dict.fromkeys(several):
-            joined._readers += each._readers
-            joined._values += each._values
-        return joined.changed
+        watched = {
+            (place, id(value)): (read, value)
+            for each in dict.fromkeys(several)
+            for place, (read, value) in each._watched.items()
+        }
+        readers, values = ([pair[i] for pair in watched.values()] for i in range(2))
+        return lambda: not all(map(operator.is_, map(operator.call, readers), values))
 
     def renewed(self) -> "Variables":
         """These variables, or if one has changed, a copy that calls them unknown from now on."""
@@ -87,7 +89,7 @@ class Variables:
             return self
         void = copy.copy(self)
         void.unknown, void.has_changed_before = "reads a variable that has changed", True
-        void._readers, void._values = [], []
+        void._watched = {}
         return void
 
     @contextlib.contextmanager
@@ -100,10 +102,11 @@ class Variables:
             for log, length in zip(self.logs, lengths, strict=True):
                 del log[length:]
 
-    def _watch(self, name: str, read: Callable[[], Any], only_appended: bool = False) -> None:
+    def _watch(
+        self, holder: Any, name: str, read: Callable[[], Any], only_appended: bool = False
+    ) -> None:
         value = read()
-        self._readers.append(read)
-        self._values.append(value)
+        self._watched[id(holder), name] = read, value
         if only_appended and type(value) is list:
             self.logs.append(value)
         else:
@@ -114,10 +117,10 @@ class Variables:
             if type(vars(owner)[name]) is dict and _is_library(type(owner).__module__):
                 # The library's own classes never write to a dict that they hold.
                 return self._value(name, tuple(vars(owner)[name].items()))
-            return self._watch(name, functools.partial(vars(owner).get, name))
+            return self._watch(vars(owner), name, functools.partial(vars(owner).get, name))
         for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if cls not in Rule.__mro__ and name in vars(cls):
-                self._watch(name, functools.partial(vars(cls).get, name))
+                self._watch(cls, name, functools.partial(vars(cls).get, name))
 
     def _value(self, name: str, value: Any) -> None:
         if isinstance(value, _CONSTANTS) or id(value) in self._seen:
@@ -178,9 +181,9 @@ class Variables:
                 raise _Unknown(f"reads {name!r}, which may change")
             self._attributes.add(name)
         elif outer and opname.endswith("_DEREF"):
-            self._watch(name, functools.partial(_contents, cells[name]), appended)
+            self._watch(cells[name], name, functools.partial(_contents, cells[name]), appended)
         elif outer and (name in namespace or not _is_pure_builtin(name)):
-            self._watch(name, functools.partial(namespace.get, name, _MISSING), appended)
+            self._watch(namespace, name, functools.partial(namespace.get, name, _MISSING), appended)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

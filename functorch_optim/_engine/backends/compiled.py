@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..kernel import (
     Batch,
     Buffers,
     Call,
+    Calls,
     Kernel,
     KernelSpec,
     Piece,
@@ -27,12 +28,22 @@ _WORTH_THREADS = 1 << 14
 # It also picks a GPU's blocks from that size, so large leaves are compiled on dummy tensors.
 _TYPICAL_SIZE = 1 << 17
 _PADDING_SIZE = 4224  # A CPU's sum over at most 4,096 values would be another kernel.
+_NO_RESULT = Result()
 
 
 @functools.cache
 def compiled_kernel(spec: KernelSpec, side_by_side: int, in_rows: bool) -> Kernel:
     """`in_rows` says that the pieces are rows of a fixed length."""
     return _SideBySide(spec, side_by_side) if side_by_side else _OneAtATime(spec, in_rows)
+
+
+class _Batch(NamedTuple):
+    """A call of `_SideBySide`, but for its table and its gradients."""
+
+    function: Callable[..., Any]
+    part: int  # Which part of the table it takes.
+    places: list[int]  # Those that hold no padding.
+    operands: list[Any]  # `None` stands for a gradient.
 
 
 class _SideBySide(Kernel):
@@ -46,46 +57,62 @@ class _SideBySide(Kernel):
         self._width, self._compiled = width, Compiled(self._function)
         self._paddings: dict[Hashable, list[list[Tensor]]] = {}
         # The start of a piece is one number, and every other operand has a dynamic length.
-        self._axes = [0, *[1, 1, *[int(key != START) for key in spec.keys]] * width]
+        self._own_axes = [1, 1, *[int(key != START) for key in spec.keys]]
 
     def _function(self, table: Tensor, *operands: Tensor) -> list[Result]:
         keys, each = self.spec.keys, len(operands) // self._width
         pieces = [piece_of(operands[i * each :][:each], keys, i) for i in range(self._width)]
-        return [run_kernel(self.spec, table, piece) for piece in pieces]
+        results = [run_kernel(self.spec, table, piece) for piece in pieces]
+        return results if self.spec.returns else []
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         return [list(own) for _, own in itertools.groupby(pieces, lambda p: p.row // self._width)]
 
-    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
-        return [self._call(table, batch) for batch in batches]
+    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
+        prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
 
-    def _call(self, table: Tensor, batch: Batch) -> Call:
-        first, keys = batch[0], self.spec.keys
-        start = first.row - first.row % self._width
-        scalars = table[start : start + self._width]
+        def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
+            parts, rest = table.split(self._width), iter(grads)
+            made: list[Call] = []
+            for function, part, places, others in prepared:
+                operands = others.copy()
+                for place in places:
+                    operands[place * each] = next(rest)
+                made.append(functools.partial(_chosen, function, parts[part], operands, places))
+            return made
+
+        return calls
+
+    def _prepared(self, table: Tensor, batch: Batch) -> _Batch:
+        first, keys, part = batch[0], self.spec.keys, batch[0].row // self._width
+        scalars, axes = table.split(self._width)[part], [0, *self._own_axes * self._width]
         form = first.grad.dtype, first.param.dtype, first.param.device, first.param.shape[1:]
         if form not in self._paddings:
             typical = itertools.chain(*self._dummies(first, _TYPICAL_SIZE))
-            self._compiled.call(form, [scalars, *typical], self._axes)
+            self._compiled.code_for(form, [scalars, *typical], axes)
             self._paddings[form] = self._dummies(first, _PADDING_SIZE)
-        operands = self._paddings[form].copy()
-        for piece in batch:
-            operands[piece.row - start] = piece.operands(keys)
+        given = {piece.row % self._width: piece.operands(keys) for piece in batch}
+        operands = [given.get(i, padding) for i, padding in enumerate(self._paddings[form])]
         signature = form, scalars.shape, *[own[1].shape for own in operands]
-        call = self._compiled.call(signature, [scalars, *itertools.chain(*operands)], self._axes)
-        return functools.partial(_chosen, call, [piece.row - start for piece in batch])
+        flat: list[Any] = list(itertools.chain(*operands))
+        function = self._compiled.code_for(signature, [scalars, *flat], axes)
+        for place in given:
+            flat[place * len(self._own_axes)] = None
+        return _Batch(function, part, list(given), flat)
 
     def _dummies(self, piece: Piece, size: int) -> list[list[Tensor]]:
         like, rows = piece.operands(self.spec.keys), size // piece.param.shape[1:].numel()
-        pairs = zip(like, self._axes[1:], strict=False)
+        pairs = zip(like, self._own_axes, strict=True)
         shapes = [(rows, *x.shape[1:]) if is_dynamic else x.shape for x, is_dynamic in pairs]
         with torch.inference_mode(False):  # A later step outside that mode writes to them.
             return [list(map(Tensor.new_zeros, like, shapes)) for _ in range(self._width)]
 
 
-def _chosen(call: Callable[[], Any], places: list[int]) -> list[Result]:
-    results = call()
-    return [results[place] for place in places]
+def _chosen(
+    function: Callable[..., Any], table: Tensor, operands: list[Tensor], places: list[int]
+) -> list[Result]:
+    results = function(table, *operands)
+    return list(map(results.__getitem__, places)) if results else [_NO_RESULT] * len(places)
 
 
 class _OneAtATime(Kernel):
@@ -100,23 +127,35 @@ class _OneAtATime(Kernel):
     def _function(self, table: Tensor, *operands: Tensor) -> list[Result]:
         return [run_kernel(self.spec, table, piece_of(operands, self.spec.keys))]
 
-    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
-        return [self._call(table, batch) for batch in batches]
-
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         return [[piece] for piece in pieces]
 
-    def _call(self, table: Tensor, batch: Batch) -> Call:
-        (piece,), packed = batch, self.spec.packed
+    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
+        keys, packed = self.spec.keys, self.spec.packed
+        functions = [self._code_for(table, piece) for (piece,) in batches]
+        others = [piece.operands(keys)[1:] for (piece,) in batches]
+        rows = [piece.row for (piece,) in batches]
+
+        def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
+            scalars = {row: table if packed else table[row] for row in set(rows)}
+            return [
+                functools.partial(function, scalars[row], grad, *own)
+                for function, row, grad, own in zip(functions, rows, grads, others, strict=True)
+            ]
+
+        return calls
+
+    def _code_for(self, table: Tensor, piece: Piece) -> Callable[..., Any]:
         grad, param, operands = piece.grad, piece.param, piece.operands(self.spec.keys)
+        packed = self.spec.packed
         signature: Hashable = param.shape
         if not packed:
             # Neither one value nor the few after a leaf's last row are worth code of their own.
             if not param.ndim or (self._in_rows and param.ndim == 1):
-                return functools.partial(self._run, table, batch)
+                return self._function
             table, signature = table[piece.row], tuple([(x.shape, x.stride()) for x in operands])
         signature = signature, table.shape, grad.dtype, param.dtype, param.device
         axes = [int(packed), *[1 if self._in_rows else x.ndim for x in operands]]
         is_tall = not self._in_rows and param.ndim == 2 and param.shape[0] > param.shape[1]
         variant = param.numel() >= _WORTH_THREADS, is_tall
-        return self._compiled.call(signature, [table, *operands], axes, variant)
+        return self._compiled.code_for(signature, [table, *operands], axes, variant)

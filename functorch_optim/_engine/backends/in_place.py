@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ..._rule.numerics import working_dtype
 from ..._rule.tracing import as_function, aten
-from ..kernel import Batch, Buffers, Call, Kernel, KernelSpec, Piece, Result, run_kernel
+from ..kernel import Batch, Buffers, Call, Calls, Kernel, KernelSpec, Piece, Result, run_kernel
 from .lowering import KernelGraph, alike, destinations, is_leaf, kernel_graph
 from .overhead import ADD_TO, COPY, WITH_OUT, with_torch_functions
 
@@ -115,38 +115,45 @@ class InPlaceKernel(Kernel):
 
         return [run_kernel(self.spec, table, piece, composed) for piece in batch]
 
-    def calls(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> list[Call]:
+    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
         if self.spec.packed or not batches:
-            return super().calls(table, batches, buffers)
-        lowered, spec = self._lowered_for(batches[0][0], table), self.spec
-        on = spec.stages[-1].on if "sums" in spec.returns else None
-        rows = table.tolist() if lowered.reads_scalars or on is not None else None
-        known: dict[tuple[float, ...], Callable[..., Result]] = {}
+            return super().prepared(table, batches, buffers)
+        lowered, keys = self._lowered_for(batches[0][0], table), self.spec.keys
+        pieces, sizes = list(itertools.chain(*batches)), list(map(len, batches))
+        memory = itertools.chain(*self._temporaries(lowered, batches, buffers))
+        others = [
+            (*piece.operands(keys)[1:], *lowered.constants, *own)
+            for piece, own in zip(pieces, memory, strict=True)
+        ]
+        rows = [piece.row for piece in pieces]
 
-        def function_for(row: int | None) -> Callable[..., Result]:
-            """The lowered function with one row's scalars. Most pieces have the same ones."""
-            if rows is None:
-                return functools.partial(lowered.function, *[None] * 2 * table.shape[-1])
-            numbers = tuple(rows if row is None else rows[row])
-            if on is not None and not numbers[on] > 0:
-                return lambda *_: Result(sums=[table.new_zeros(())] * spec.sum_count)
-            if numbers not in known:
-                columns = (table if row is None else table[row]).unbind()
-                known[numbers] = functools.partial(lowered.function, *columns, *numbers)
-            return known[numbers]
+        def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
+            ready = zip(self._with_scalars(lowered, table, rows), grads, others, strict=True)
+            return [functools.partial(_call_all, list(itertools.islice(ready, n))) for n in sizes]
 
-        keys, constants = spec.keys, lowered.constants
-        common = function_for(None) if rows is None or table.ndim == 1 else None
-        calls: list[Call] = []
-        for batch, memory in zip(
-            batches, self._temporaries(lowered, batches, buffers), strict=True
-        ):
-            ready = [
-                (common or function_for(piece.row), [*piece.operands(keys), *constants, *own])
-                for piece, own in zip(batch, memory, strict=True)
-            ]
-            calls.append(functools.partial(_call_all, ready))
         return calls
+
+    def _with_scalars(
+        self, lowered: _Lowered, table: Tensor, rows: Sequence[int]
+    ) -> list[Callable[..., Result]]:
+        """For each row, the lowered function with its scalars. Most rows have the same ones."""
+        spec = self.spec
+        on = spec.stages[-1].on if "sums" in spec.returns else None
+        if not lowered.reads_scalars and on is None:
+            return [functools.partial(lowered.function, *[None] * 2 * table.shape[-1])] * len(rows)
+
+        def with_row(row: Tensor, numbers: Sequence[float]) -> Callable[..., Result]:
+            if on is not None and not numbers[on] > 0:
+                return lambda *_: Result(sums=[row.new_zeros(())] * spec.sum_count)
+            return functools.partial(lowered.function, *row.unbind(), *numbers)
+
+        by_leaf = table.tolist()
+        if table.ndim == 1:
+            return [with_row(table, by_leaf)] * len(rows)
+        numbers = [tuple(by_leaf[row]) for row in rows]
+        distinct = dict(zip(numbers, rows, strict=True))
+        functions = {own: with_row(table[row], own) for own, row in distinct.items()}
+        return list(map(functions.__getitem__, numbers))
 
     def _temporaries(
         self, lowered: _Lowered, batches: Sequence[Batch], buffers: Buffers | None
@@ -173,8 +180,8 @@ class InPlaceKernel(Kernel):
         return list(map(of, batches))
 
 
-def _call_all(calls: list[tuple[Callable[..., Result], list[Any]]]) -> list[Result]:
-    return [function(*arguments) for function, arguments in calls]
+def _call_all(calls: list[tuple[Callable[..., Result], Tensor, Any]]) -> list[Result]:
+    return [function(grad, *others) for function, grad, others in calls]
 
 
 def _total(terms: Tensor, squared: bool, dtype: torch.dtype) -> Tensor:

@@ -6,9 +6,9 @@ as their gradient, so `.grad` is never written. They always work in the state's 
 half-precision weights pass through a float32 copy.
 """
 
-import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,6 +30,12 @@ from ..bundles import Bundle
 from ..hypers import HyperVector
 from ..kernel import TARGET, Batch, Call
 from .foreach import cast_all
+
+
+# It steps a batch, from the kernel's keywords and the call that makes the batch's updates.
+FusedStep: TypeAlias = Callable[[Mapping[str, Any], Call], None]
+Counts: TypeAlias = dict[tuple[str, torch.device], Tensor]  # By the counts' key and a device.
+_UPDATE_OF = operator.attrgetter("update")
 
 
 class _Optimizer(NamedTuple):
@@ -86,7 +92,7 @@ def fused_stages(
     device = signature.device
     # On a GPU the kernels read the rate in float32. Meta tensors stand in for CUDA.
     on_cuda = device.type in ("cuda", "meta") and signature.dtype != torch.float64
-    if not (device.type == "cpu" or on_cuda) or device != plan.device:
+    if not (device.type == "cpu" or on_cuda):
         return None
     if plan.runs_without_grads or signature.draws:
         return None
@@ -122,14 +128,14 @@ def fused_stages(
 class TorchFused:
     """A kernel of torch's, bound to a bundle whose leaves have equal hyperparameters."""
 
-    def __init__(
-        self, plan: Plan, stages: FusedStages, bundle: Bundle, counts: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, plan: Plan, stages: FusedStages, bundle: Bundle, counts: Counts) -> None:
         """`counts` becomes `Layout.fused_counts`."""
         optimizer, negate, direction, decay, rate, decoupled = stages
         self.positions = {own.position for own in (negate, direction, decay, rate) if own}
         leaves, signature = bundle.leaves, bundle.signature
         self._dtype, self._on_cpu = working_dtype(signature.dtype), signature.device.type == "cpu"
+        self._device = device = signature.device
+        self._known: tuple[object, Mapping[str, Any] | None] = None, None
         self._kernel = optimizer.kernel + "w" * decoupled
         self._options = {**optimizer.options, "maximize": negate is not None, "weight_decay": 0.0}
         self._rate, self._rows = plan.table.row(rate, "lr", leaves[0]), dict[str, int]()
@@ -142,15 +148,21 @@ class TorchFused:
         for keyword, name in optimizer.numbers.items():
             self._rows[keyword] = plan.table.row(direction, name, leaves[0])
         if optimizer.kernel != "sgd":
-            key = direction.vector_key("step")
-            if key not in counts:
-                counts[key] = torch.zeros(len(plan.frozen), dtype=torch.float32, device=plan.device)
-            self._steps = {leaf: counts[key][leaf] for leaf in leaves}
+            place = direction.vector_key("step"), device
+            if place not in counts:
+                counts[place] = torch.zeros(len(plan.frozen), dtype=torch.float32, device=device)
+            self._steps = {leaf: counts[place][leaf] for leaf in leaves}
+
+    def _numbers(self, hypers: HyperVector) -> Mapping[str, Any] | None:
+        """The hyperparameters but the rate, or `None` if one is a tensor or a schedule."""
+        if self._known[0] is not hypers.numbers:
+            numbers = {key: hypers.numbers[row] for key, row in self._rows.items()}
+            self._known = hypers.numbers, None if None in numbers.values() else numbers
+        return self._known[1]
 
     def serves(self, hypers: HyperVector, vector: Tensor) -> bool:
         """Whether this step's hyperparameters suit the kernel, which takes them as numbers."""
-        are_numbers = None not in map(hypers.numbers.__getitem__, self._rows.values())
-        if not (are_numbers or (self._on_cpu and not is_traced())):
+        if self._numbers(hypers) is None and (not self._on_cpu or is_traced()):
             return False
         if "momentum" not in self._rows:
             return True
@@ -161,26 +173,33 @@ class TorchFused:
         # torch's first step differs under dampening, and a momentum of 0 leaves its buffer alone.
         return momentum != 0 and dampening == 0
 
-    def begin(self, hypers: HyperVector, vector: Tensor) -> Callable[[Batch, Call], None]:
-        """Give the function that steps a batch, from the call that makes its updates."""
-        options = {key: _number(hypers, vector, row) for key, row in self._rows.items()}
+    def keywords(self, hypers: HyperVector, vector: Tensor, traced: bool) -> Mapping[str, Any]:
+        """The kernel's keywords at a step that it `serves`."""
+        numbers = self._numbers(hypers)
+        if numbers is None:
+            numbers = {key: _number(hypers, vector, row) for key, row in self._rows.items()}
         rate: Any = hypers.numbers[self._rate]
-        if rate is None or not self._on_cpu or is_traced():  # A CUDA graph can follow a tensor.
-            rate = vector[self._rate] if self._on_cpu else vector[self._rate].float()
-        return functools.partial(self._step, {**self._options, **options, "lr": rate})
+        if rate is None or not self._on_cpu or traced:  # A CUDA graph can follow a tensor.
+            rate = vector[self._rate]
+            rate = rate if self._on_cpu else rate.to(self._device, torch.float32)
+        return {**self._options, **numbers, "lr": rate}
 
-    def _step(self, options: Mapping[str, Any], batch: Batch, updates: Call) -> None:
-        results: Any = updates()
-        grads = [result.update.contiguous() for result in results]
+    def prepared(self, batch: Batch) -> FusedStep:
         params = [piece.state.get(TARGET, piece.param) for piece in batch]
-        if TARGET in batch[0].state:  # This undoes SAM's offset while the weights are in the cache.
-            copy_all(params, [piece.param for piece in batch])
-        weights = params if params[0].dtype == self._dtype else cast_all(params, self._dtype)
+        saved = [piece.param for piece in batch] if TARGET in batch[0].state else None
         lists = [[piece.state[key] for piece in batch] if key else [] for key in self._keys]
         lists += [[self._steps[piece.row] for piece in batch]] if self._steps else []
-        fused_step(self._kernel, weights, grads, *lists, **options)
-        if weights is not params:
-            copy_all(params, weights)
+
+        def step(keywords: Mapping[str, Any], updates: Call) -> None:
+            grads = list(map(Tensor.contiguous, map(_UPDATE_OF, updates())))
+            if saved is not None:  # This undoes SAM's offset while the weights are in the cache.
+                copy_all(params, saved)
+            weights = params if params[0].dtype == self._dtype else cast_all(params, self._dtype)
+            fused_step(self._kernel, weights, grads, *lists, **keywords)
+            if weights is not params:
+                copy_all(params, weights)
+
+        return step
 
 
 def _number(hypers: HyperVector, vector: Tensor, row: int) -> float:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import copy_all, non_owning
-from .._rule.formats import SCALES
 from .._rule.formula import Way
 from .._rule.int8_blocks import BLOCK
 from .._rule.numerics import working_dtype
@@ -66,12 +66,7 @@ class Signature(NamedTuple):
     @property
     def scales(self) -> set[str]:
         """The keys of the state that has one value a row."""
-        return {
-            key
-            for stage in self.stages
-            for name, key in stage.state
-            if stage.format is not None and name in [own + SCALES for own in stage.format.keys]
-        }
+        return {key for stage in self.stages for key in stage.scales}
 
 
 class Pack:
@@ -206,6 +201,18 @@ def _positions(numbers: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor(list(map(as_int32, numbers)), dtype=torch.int32, device=device)
 
 
+_shared_starts = weakref.WeakValueDictionary[tuple[int, int, torch.device], Tensor]()
+
+
+def _row_starts(first: int, rows: int, device: torch.device) -> Tensor:
+    """A column with the position of each row. All leaves that are sliced alike share it."""
+    starts = _shared_starts.get((first, rows, device))
+    if starts is None:
+        numbers = torch.arange(first, first + rows * ROW, ROW, device=device)
+        starts = _shared_starts[first, rows, device] = numbers.to(torch.int32).view(-1, 1)
+    return starts
+
+
 def _copy_present(targets: Sequence[Tensor], sources: Sequence[Any]) -> None:
     present = [source is not None for source in sources]
     copy_all(*[list(itertools.compress(side, present)) for side in (targets, sources)])
@@ -241,7 +248,11 @@ class Single:
             self._sizes[-1:] = [self._sizes[-1] - size % width, size % width]
         starts = list(itertools.accumulate(self._sizes, initial=first))[:-1]
         self._starts = [
-            _positions([start], signature.device) for start in starts if signature.draws
+            _row_starts(start, n // ROW, signature.device)
+            if width == ROW and n >= ROW
+            else _positions([start], signature.device)
+            for start, n in zip(starts, self._sizes, strict=True)
+            if signature.draws
         ]
         self._as_it_is = slicing is not None and not (slicing.width or self._order or slices > 1)
         self.partials = [n // width if slicing and slicing.sums_by_row else 1 for n in self._sizes]

@@ -41,7 +41,7 @@ class Bundle:
         self.packed = isinstance(blocks[0], Pack)
         self.slicing = slicing = blocks[0].slicing if isinstance(blocks[0], Single) else None
         self.sums_by_row = self.packed or (slicing is not None and slicing.sums_by_row)
-        self.has_int8_rows = slicing is not None and slicing.width == ROW
+        self.has_short_rows = slicing is not None and slicing.width == ROW
         self.leaves = [leaf for block in blocks for leaf in block.leaves]
         self.partials = [count for block in blocks for count in block.partials]  # For each piece.
         self.table_rows: Tensor | None = None

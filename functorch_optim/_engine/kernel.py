@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat.inductor import computed_once
 from .._compat.torch_private import inside_func_transform, is_traced
-from .._rule.formats import Format
+from .._rule.formats import SCALES, Format
 from .._rule.formula import LeafFormula
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import promote, working_dtype
@@ -51,6 +51,12 @@ class KernelStage(NamedTuple):
     @property
     def draws(self) -> bool:
         return self.format is not None or self.formula.rule.needs_uniform
+
+    @property
+    def scales(self) -> list[str]:
+        """The keys of the state that has one value a row."""
+        names = [] if self.format is None else [name + SCALES for name in self.format.keys]
+        return [key for name, key in self.state if name in names]
 
     @property
     def written_keys(self) -> list[str]:
@@ -311,7 +317,7 @@ def _positions(spec: KernelSpec, piece: Piece) -> Positions:
     if like.ndim != 2 or not like.numel():
         return Positions(positions_in(like) + start[0], None, keeps_state)
     # Rows and columns are numbered apart, as Inductor fills a vector with a range one at a time.
-    if not spec.packed:
+    if start.ndim == 1:
         start = computed_once(positions_in(like[:, :1]) * like.shape[1] + start[0])
     numbers = computed_once(positions_in(like[:1])) + start
     return Positions(numbers, _is_real(piece) if spec.packed else None, keeps_state)

@@ -226,7 +226,7 @@ def _blocks(
 def _slicing(signature: Signature, shard: Tensor, sizing: _Sizing) -> Slicing | None:
     if signature.draws and not shard.is_contiguous():  # Its memory is not in the flattened order.
         return None
-    if signature.scales:
+    if signature.scales or (signature.draws and signature.on_cpu and not sizing.compiled):
         return Slicing(sizing.batch_size, ROW, False)
     if not sizing.compiled:
         return Slicing(sizing.batch_size, None, False)

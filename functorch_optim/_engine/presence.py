@@ -36,7 +36,7 @@ class Presence:
         plan, taken = layout.plan, trainable if only is None else only
         self._layout, self.complete = layout, present == trainable
         self.stepped = taken if plan.runs_without_grads else present
-        # In one graph, a leaf without a gradient runs on zeros. A hook on whole leaves might refuse.
+        # In one graph, a leaf without a gradient runs on zeros, which a whole-leaf hook may refuse.
         self.one_graph = (
             layout.fits_one_graph and not sparse and (self.complete or layout.is_elementwise)
         )

@@ -134,7 +134,8 @@ class Script:
         prepared: dict[Hashable, Any],
     ) -> Report:
         """All passes with their scalar work, as one compiled call. No piece may be missing."""
-        changing, key = [*inputs, *itertools.chain(*grads.values())], (self, torch.get_num_threads())
+        changing = [*inputs, *itertools.chain(*grads.values())]
+        key = self, torch.get_num_threads()
         if key not in prepared:
             held = [x for own in places.values() for x in _operands_of(own)]
             fixed, signature = [*self._constants.values(), *held], list[Any]()

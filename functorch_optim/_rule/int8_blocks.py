@@ -22,7 +22,7 @@ BLOCK = 64
 _FRACTION = 23  # the bits of a float32's mantissa
 _EXPONENT = 0xFF << _FRACTION
 _LAYOUT = _FRACTION - 3  # where a scale keeps the number of its codes' mantissa bits
-_HALF = 126 << _FRACTION  # These are the bits of 0.5.
+_SIGN, _ONE = -(1 << 31), 127 << _FRACTION  # These are a float32's sign bit, and the bits of 1.
 
 
 def scales_shape(shape: torch.Size) -> torch.Size:
@@ -37,25 +37,33 @@ def fills_rows(shape: torch.Size) -> bool:
 
 
 def in_blocks(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2 and tensor.shape[1] == BLOCK:
+        return tensor
     spare = -tensor.numel() % BLOCK
     flat = tensor.reshape(-1)
     return (torch.nn.functional.pad(flat, (0, spare)) if spare else flat).view(-1, BLOCK)
 
 
 def shaped_like(blocks: Tensor, like: Tensor) -> Tensor:
+    if like.ndim == 2 and like.shape[1] == BLOCK:
+        return blocks
     return blocks.reshape(-1)[: like.numel()].view(like.shape)
+
+
+# Uncompiled, a `where` for each value costs as much as five other operations. Compiled, so does a
+# bit cast, and an integer's reduction costs more. The two functions below are spelled for both.
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """The values in float32."""
     header = _bits(scales.reshape(-1, 1))
-    mantissa, unit = (header >> _LAYOUT) & 7, bitcast(header & _EXPONENT, torch.float32)
-    byte = in_blocks(codes).float().int()  # Inductor widens to int32 one value at a time
-    size = byte & (255 - ((header >> 24) & 128))
-    exponent = ((size >> mantissa) - 1).clamp(min=0)
-    minus = (byte & header) >> 31  # masks and shifts, because each `where` costs several of them
-    units = (((size - (exponent << mantissa)) ^ minus) - minus).float() * (1 << exponent).float()
-    return shaped_like(units * unit, codes)
+    mantissa = (header >> _LAYOUT) & 7
+    dropped, last_size = _FRACTION - mantissa, 255 - ((header >> 24) & 128)
+    word = in_blocks(codes).float().int() << dropped  # Inductor widens to int32 one at a time.
+    spread = _floats((word & ((last_size << dropped) | (header & _SIGN))) + _ONE)
+    # Subnormal codes have no leading 1, so this stretches their sizes from [1, 2) to [0, 2).
+    spread = spread + torch.sub(spread.clamp(-2, 2), spread.sign(), alpha=2)
+    return shaped_like(spread * (_floats(header & _EXPONENT) * _power_of_two(mantissa - 1)), codes)
 
 
 def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -68,36 +76,46 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
     """
     blocks = computed_once(in_blocks(values.detach().float()))
     sizes = blocks.abs()
-    signed = (sizes - blocks).sum(1, keepdim=True) > 0  # a minimum costs four times as much
-    mantissa, unit = map(computed_once, _layout(sizes, signed))
-    scales = unit * (1 + mantissa.float() / 8)
-    scales, per_unit = computed_once(torch.where(signed, -scales, scales)), computed_once(1 / unit)
-    units, normal = sizes * per_unit, (1 << mantissa).float()
-    # Below `normal`, codes are evenly spaced, as they are in the octave that this moves them to.
-    bits = torch.maximum(_bits(units), _bits((units + normal) * 0.5))
+    header = computed_once(_header(blocks, sizes))
+    mantissa, unit = (header >> _LAYOUT) & 7, _floats(header & _EXPONENT)
+    is_signed = header >> 31  # All of its bits are alike.
+    # On this scale the subnormal codes end at 4.
+    first_code = _power_of_two(2 - mantissa)
+    spread = sizes * computed_once(first_code / unit)
+    is_kept = sizes > _floats((_bits(unit * 0.5) - 1) & is_signed)
+    spread = torch.maximum(spread, _floats(_bits(first_code) & ~is_signed)) * is_kept.float()
+    # Those codes are evenly spaced, as the floats from 2 to 4 are, whose exponent is 0b10000000.
+    bits = _bits(torch.maximum(spread, torch.add(spread.new_full((), 2), spread, alpha=0.5)))
+    # The code fills the highest byte, and the random bits lie just below it.
     chance = 1 << (BITS - 1) if random_bits is None else in_blocks(random_bits)
-    carry, dropped = chance >> (mantissa + (BITS - _FRACTION)), _FRACTION - mantissa
-    size = ((bits + carry) >> dropped) - ((126 + mantissa) << mantissa)
-    size = size & ((_HALF - 1 - _bits(units)) >> 31)
-    size = torch.maximum(size, torch.minimum(_bits(sizes), (_bits(scales) >> 31) + 1))
-    codes = (size ^ (~((_bits(blocks) & _bits(scales)) >> 24) & 128)) - 128
-    return shaped_like(codes, values), scales
+    word = ((bits << (mantissa + 1)) + chance) | (_bits(blocks) & (header & _SIGN))
+    return shaped_like(word >> BITS, values), _floats(header)
 
 
 def _bits(x: Tensor) -> Tensor:
     return bitcast(x, torch.int32)
 
 
-def _layout(sizes: Tensor, signed: Tensor) -> tuple[Tensor, Tensor]:
-    """For each block, the bits of its mantissas and the value of code 1."""
-    largest = sizes.amax(1, keepdim=True)
-    span = largest / torch.where(sizes > 0, sizes, math.inf).amin(1, keepdim=True)
+def _floats(bits: Tensor) -> Tensor:
+    return bitcast(bits, torch.float32)
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    return _floats((exponent + 127) << _FRACTION)
+
+
+def _header(blocks: Tensor, sizes: Tensor) -> Tensor:
+    """The bits of each block's scale."""
+    signed = (blocks.amin(1, keepdim=True) < 0).int()
+    largest, unsigned = sizes.amax(1, keepdim=True), 1 - signed
+    for_zeros = unsigned.float() * torch.finfo(torch.float32).max  # They count only beside a sign.
+    span = largest / torch.addcmul(sizes, (sizes == 0).float(), for_zeros).amin(1, keepdim=True)
     without_sign = (span <= 2.0**14).int() + (span <= 2.0**6).int() + (span <= 2.0**2).int()
     # A signed value may be near 0 by chance, so it needs fewer exact digits than a positive one.
     # Whether it cancels to exactly 0 depends on a last digit, which must not choose the layout.
-    with_sign = (span <= 2.0**10) & (sizes.sign().sum(1, keepdim=True) == BLOCK)
-    mantissa = 3 + torch.where(signed, with_sign.int(), without_sign)
-    exponents = (256 - 128 * signed.int()) >> mantissa
-    last_code = ((2 << mantissa) - 1).float() * (1 << (exponents - 2)).float()
+    mantissa = 3 + signed * (span <= 2.0**10).int() + unsigned * without_sign
+    exponents = (128 << unsigned) >> mantissa
+    last_code = ((2 << mantissa) - 1).float() * _power_of_two(exponents - 2)
     least = (largest / last_code * 2).clamp(min=torch.finfo(torch.float32).tiny)
-    return mantissa, bitcast(_bits(least) & _EXPONENT, torch.float32)
+    scales = _floats(_bits(least) & _EXPONENT) * (1 + mantissa.float() / 8)
+    return _bits(scales) | (signed << 31)

@@ -58,7 +58,10 @@ def advance_stored(
         changed = stored_as.written(changed, place.numbers, key, place.real)
     else:
         changed = {key: new for key, new in changed.items() if key not in stored_as.keys}
-    kept = {key: new.view(stored[key].shape) for key, new in changed.items()}
+    kept = {
+        key: new if new.shape == stored[key].shape else new.view(stored[key].shape)
+        for key, new in changed.items()
+    }
     exact = {key: kept.pop(key) for key in list(kept) if key in state and key not in stored_as.keys}
     return update, {
         **_where_on(on, exact, stored),

@@ -36,10 +36,10 @@ def rounded_at_random(x: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
     grid, exact, x = torch.finfo(dtype), x, x.detach()
     # In float32, this has the spacing of `x` in `dtype`. The bounds keep the next line exact.
     twin = x.abs().clamp(max(grid.tiny, 2.0**-110), 2.0**110) * (grid.eps * 2.0**23)
-    spacing = (twin + twin * (1.25 * 2.0**-24)) - twin
+    spacing = torch.add(twin, twin, alpha=1.25 * 2.0**-24) - twin
     steps = x / spacing
     below = steps.floor()
-    rounded = torch.where(steps - below > uniform, below + 1, below) * spacing
+    rounded = (below + (steps - below > uniform).to(x.dtype)) * spacing
     if not _is_differentiated(exact):
         return rounded
     return rounded + torch.where(x.isfinite(), exact - x, 0.0)

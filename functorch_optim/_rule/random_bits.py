@@ -43,7 +43,8 @@ def element_bits(positions: Tensor, key: Tensor, draw: int) -> Tensor:
 
     The products wrap around, which halves the cost of `scrambled`.
     """
-    x = (positions + (key.to(torch.int32) * 0x2545F491 + as_int32(draw * 0x9E3779B9))) * 0x7FEB352D
+    offset = key.to(torch.int32) * 0x2545F491 + as_int32(draw * 0x9E3779B9)
+    x = positions * 0x7FEB352D + offset * 0x7FEB352D  # All draws share the first product.
     x = (x ^ ((x >> 15) & 0x1FFFF)) * as_int32(0x846CA68B)
     bits: Tensor = (x >> (32 - BITS)) & (2**BITS - 1)
     return bits

@@ -46,9 +46,9 @@ class stochastic_rounding(Rounding):
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         if not is_half(param.dtype):
             return grad, {}
-        weights = promote(param)
-        update = rounded_at_random(weights + grad, param.dtype, s.uniform) - weights
-        return torch.where(weights.abs() == torch.inf, grad, update), {}
+        largest = torch.finfo(param.dtype).max
+        weights = promote(param).clamp(-largest, largest)  # An infinite one must not become NaN.
+        return rounded_at_random(weights + grad, param.dtype, s.uniform) - weights, {}
 
 
 @dataclass(frozen=True)

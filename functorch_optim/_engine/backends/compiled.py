@@ -72,7 +72,7 @@ class _SideBySide(Kernel):
         prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
-            parts, rest = table.split(self._width), iter(grads)
+            parts, rest = torch.split(table, self._width), iter(grads)
             made: list[Call] = []
             for function, part, places, others in prepared:
                 operands = others.copy()
@@ -85,7 +85,7 @@ class _SideBySide(Kernel):
 
     def _prepared(self, table: Tensor, batch: Batch) -> _Batch:
         first, keys, part = batch[0], self.spec.keys, batch[0].row // self._width
-        scalars, axes = table.split(self._width)[part], [0, *self._own_axes * self._width]
+        scalars, axes = torch.split(table, self._width)[part], [0, *self._own_axes * self._width]
         form = first.grad.dtype, first.param.dtype, first.param.device, first.param.shape[1:]
         if form not in self._paddings:
             typical = itertools.chain(*self._dummies(first, _TYPICAL_SIZE))

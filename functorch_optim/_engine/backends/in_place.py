@@ -11,9 +11,21 @@ from torch.fx import Node
 
 from ..._rule.numerics import working_dtype
 from ..._rule.tracing import as_function, aten
-from ..kernel import Batch, Buffers, Call, Calls, Kernel, KernelSpec, Piece, Result, run_kernel
+from ..kernel import (
+    START,
+    Batch,
+    Buffers,
+    Call,
+    Calls,
+    Kernel,
+    KernelSpec,
+    Piece,
+    Result,
+    run_kernel,
+)
 from .lowering import KernelGraph, alike, destinations, is_leaf, kernel_graph
-from .overhead import ADD_TO, COPY, WITH_OUT, with_torch_functions
+from .overhead import ADD_TO, COPY, WITHOUT_NUMBERS, with_torch_functions
+from .temporaries import Temporary, share_memory, takes_out, without_needless_passes
 
 _SUMMED_AT_ONCE = 1 << 15  # A float32 sum over more values than this loses digits.
 _NORM_ROW = 1024
@@ -28,7 +40,7 @@ class _Lowered(NamedTuple):
 
     function: Callable[..., Result]
     constants: list[Tensor]
-    temporaries: list[torch.dtype]
+    temporaries: list[Temporary]
     reads_scalars: bool
 
 
@@ -36,7 +48,8 @@ class _Lowered(NamedTuple):
 def _lowered(
     spec: KernelSpec, dtypes: tuple[torch.dtype, ...], device: torch.device, columns: int
 ) -> _Lowered:
-    traced = kernel_graph(spec, dtypes, device, columns)
+    numbers_as_tensors = WITHOUT_NUMBERS if device.type == "cpu" else None
+    traced = kernel_graph(spec, dtypes, device, columns, numbers_as_tensors)
     graph, reads_scalars = traced.graph, any(column.users for column in traced.columns)
     serials = itertools.count()
 
@@ -49,12 +62,12 @@ def _lowered(
     numbers = {column: new_input(traced.operands[0]) for column in traced.columns}
     if not spec.packed:
         _use_numbers(traced, numbers)
-    into, temporaries = destinations(graph, lambda node, _: node.target in WITH_OUT), []
-    for node in [node for node in graph.nodes if node.target in WITH_OUT and is_leaf(node)]:
-        if node not in into:
-            into[node] = new_input(graph.output_node())
-            temporaries.append(node.meta["val"].dtype)
-        node.kwargs = {**node.kwargs, "out": into[node]}
+    without_needless_passes(graph)
+    into = destinations(graph, lambda node, _: takes_out(node))
+    fresh = share_memory(graph, into)
+    inputs = {own: new_input(graph.output_node()) for own in dict.fromkeys(fresh.values())}
+    for node in filter(takes_out, graph.nodes):
+        node.kwargs = {**node.kwargs, "out": into[node] if node in into else inputs[fresh[node]]}
     totals: list[Any] = []
     for terms, squared in () if spec.packed else zip(traced.sums, traced.squared, strict=True):
         with graph.inserting_before(graph.output_node()):
@@ -63,7 +76,7 @@ def _lowered(
     if totals:
         graph.output_node().args = (Result(sums=totals),)
     function = as_function(with_torch_functions(graph))
-    return _Lowered(function, traced.constants, temporaries, reads_scalars)
+    return _Lowered(function, traced.constants, list(inputs), reads_scalars)
 
 
 def _use_numbers(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
@@ -121,14 +134,21 @@ class InPlaceKernel(Kernel):
         lowered, keys = self._lowered_for(batches[0][0], table), self.spec.keys
         pieces, sizes = list(itertools.chain(*batches)), list(map(len, batches))
         memory = itertools.chain(*self._temporaries(lowered, batches, buffers))
-        others = [
+        others: list[Any] = [
             (*piece.operands(keys)[1:], *lowered.constants, *own)
             for piece, own in zip(pieces, memory, strict=True)
         ]
         rows = [piece.row for piece in pieces]
+        # The graph of a kernel that draws holds only for whole rows.
+        tails = [i for i, piece in enumerate(pieces) if START in keys and piece.param.ndim == 1]
+        for i in tails:
+            others[i] = pieces[i][1:]
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
-            ready = zip(self._with_scalars(lowered, table, rows), grads, others, strict=True)
+            functions = self._with_scalars(lowered, table, rows)
+            for i in tails:
+                functions[i] = lambda *piece: run_kernel(self.spec, table, Piece(*piece))
+            ready = zip(functions, grads, others, strict=True)
             return [functools.partial(_call_all, list(itertools.islice(ready, n))) for n in sizes]
 
         return calls
@@ -162,14 +182,17 @@ class InPlaceKernel(Kernel):
         size, none = self._batch_size, [None] * len(lowered.temporaries)
         if len(batches) == 1 or buffers is None:
             return [[none] * len(batch) for batch in batches]
-        keys = [(nth, dtype, size) for nth, dtype in enumerate(lowered.temporaries)]
-        for key in set(keys) - buffers.keys():
-            buffers[key] = batches[0][0].param.new_empty(size, dtype=key[1])
+        device, memory = batches[0][0].param.device, []
+        for slot, dtype in lowered.temporaries:
+            key = slot, size * dtype.itemsize, device
+            if key not in buffers:
+                buffers[key] = torch.empty(key[1], dtype=torch.uint8, device=device)
+            memory.append(buffers[key].view(dtype))
 
         @functools.cache
         def views(start: int, shape: torch.Size) -> Sequence[Tensor | None]:
             end = start + shape.numel()
-            return none if end > size else [buffers[key][start:end].view(shape) for key in keys]
+            return none if end > size else [own[start:end].view(shape) for own in memory]
 
         def of(batch: Batch) -> list[Sequence[Tensor | None]]:
             # The updates of a whole batch must last until torch's fused kernel has taken them.

@@ -14,10 +14,11 @@ from torch.fx import Graph, Node
 from ..._rule.graph_analysis import square_root_of
 from ..._rule.numerics import working_dtype
 from ..._rule.tracing import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
-from ..kernel import KernelSpec, compose, piece_of
+from ..blocks import ROW
+from ..kernel import FILL, OWNER, START, KernelSpec, compose, piece_of
 from .overhead import ADD_TO, COPY
 
-_SHAPE = torch.Size([2, 4])
+_SHAPE = torch.Size([2, ROW])
 MayWrite: TypeAlias = Callable[[Node, Node], bool]
 """Whether a backend can have an operation write its result into the memory of another node."""
 
@@ -25,6 +26,10 @@ MayWrite: TypeAlias = Callable[[Node, Node], bool]
 def is_leaf(node: Any) -> bool:
     """Whether this operand has a value for each element, as no scalar has."""
     return isinstance(node, Node) and getattr(node.meta["val"], "shape", None) == _SHAPE
+
+
+def is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
 
 
 def alike(*nodes: Any) -> bool:
@@ -59,7 +64,10 @@ def kernel_graph(
     with in_isolation():
         shape = [_SHAPE[0], 1] if spec.packed else []
         scalars = [torch.ones(shape, dtype=dtype, device=device) for _ in range(columns)]
-        operands = [torch.ones(_SHAPE, dtype=own, device=device) for own in dtypes]
+        by_row = {START, OWNER, FILL, *[key for stage in spec.stages for key in stage.scales]}
+        shapes = [(_SHAPE[0], 1) if key in by_row else _SHAPE for key in ("", "", *spec.keys)]
+        pairs = zip(shapes, dtypes, strict=True)
+        operands = [torch.ones(shape, dtype=own, device=device) for shape, own in pairs]
         scalars, operands = (list(map(tracer.input, own)) for own in (scalars, operands))
         with tracer:
             result = tracer.nodes_of(compose(spec, scalars, piece_of(operands, spec.keys)))
@@ -96,6 +104,7 @@ def destinations(graph: Graph, may_write: MayWrite) -> dict[Node, Node]:
     def is_spent(node: Node, operand: Node) -> bool:
         is_temporary = operand.op != "placeholder" and operand not in in_state
         is_free = is_temporary and last_read.get(operand) == order[node]
+        is_free = is_free and not any(map(is_view, (operand, *operand.users)))
         return is_free and alike(operand, node) and may_write(node, operand)
 
     operations = [node for node in graph.nodes if node.op == "call_function"]

@@ -1,6 +1,7 @@
 """Making the operations of a graph cheaper to call, which matters on small tensors."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,28 @@ from ..._rule.tracing import aten
 COPY, ADD_TO = aten.copy_.default, aten.add_.Tensor
 # torch's function for an operator has half of its overhead. These also take `out=`.
 _OF_TENSORS = "add sub mul div lerp"
-_OTHERS = "addcmul addcdiv sqrt rsqrt reciprocal exp tanh neg abs sign maximum minimum clamp"
+_OTHERS = "addcmul addcdiv sqrt rsqrt reciprocal exp tanh neg abs sign maximum minimum clamp floor"
+_ON_BITS = {
+    aten.bitwise_and: torch.bitwise_and,
+    aten.bitwise_or: torch.bitwise_or,
+    aten.bitwise_xor: torch.bitwise_xor,
+    aten.__lshift__: torch.bitwise_left_shift,
+    aten.__rshift__: torch.bitwise_right_shift,
+}
+_COMPARED = "eq ne gt ge lt le"
+COMPARISONS = {getattr(aten, name): getattr(torch, name) for name in _COMPARED.split()}
 WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     **{getattr(aten, name).Tensor: getattr(torch, name) for name in _OF_TENSORS.split()},
     **{getattr(aten, name).default: getattr(torch, name) for name in _OTHERS.split()},
+    **{operator.Tensor: function for operator, function in _ON_BITS.items()},
     aten.where.self: torch.where,
 }
-_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **WITH_OUT,
+    **{operator.Tensor: function for operator, function in COMPARISONS.items()},
+    aten.amax.default: torch.amax,
+    aten.amin.default: torch.amin,
+    aten.bitwise_not.default: torch.bitwise_not,
     aten.cat.default: torch.cat,
     aten.pow.Tensor_Tensor: torch.pow,
     aten.rsub.Scalar: torch.rsub,
@@ -30,29 +45,46 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     aten.select.int: torch.select,
     aten.stack.default: torch.stack,
     aten.sum.dim_IntList: torch.sum,
+    aten.unbind.int: torch.unbind,
 }
-_METHODS = {ADD_TO: "add_", COPY: "copy_", aten.expand.default: "expand", aten.view.default: "view"}
+_METHODS = {
+    ADD_TO: "add_",
+    COPY: "copy_",
+    aten.expand.default: "expand",
+    aten.view.default: "view",
+    aten.view.dtype: "view",
+}
+# Beside a tensor of one of these dtypes, a number gives the same result as a tensor of that dtype.
+_EXACT_DTYPES = torch.float32, torch.float64, torch.int32, torch.int64
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_tensor(number: str) -> Tensor:
-    """It goes by the number's text, which tells 0.0 from -0.0."""
-    with outside_transforms():
-        return torch.tensor(float(number), dtype=torch.float64, device="cpu")
+def _as_tensor(number: float, sign: float, dtype: torch.dtype) -> Tensor:
+    """The sign is there to tell 0.0 from -0.0."""
+    with outside_transforms(), torch.inference_mode(False):
+        return torch.tensor(number, dtype=dtype, device="cpu")
 
 
 def _with_a_tensor(operator: Any, x: Any, number: Any, **options: Any) -> Any:
     """torch would make a tensor of the Python number at each call, which triples its cost."""
-    if not (isinstance(x, Tensor) and x.dtype == torch.float64 and is_number(number)):
+    if not (isinstance(x, Tensor) and x.dtype in _EXACT_DTYPES and is_number(number)):
         return NotImplemented
-    return operator(x, _as_tensor(repr(number)), **options)
+    if not x.is_floating_point() and not (type(number) is int and -(2**31) <= number < 2**31):
+        return NotImplemented
+    return operator(x, _as_tensor(number, math.copysign(1, number), x.dtype), **options)
 
 
-# The decompositions for scalar work that stays uncompiled.
+# The decompositions for graphs that stay uncompiled.
 WITHOUT_NUMBERS = {
-    operator: functools.partial(_with_a_tensor, operator)
-    for operator in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-} | {aten.rsub.Scalar: functools.partial(_with_a_tensor, aten.rsub.Tensor)}
+    **{
+        operator.Tensor: functools.partial(_with_a_tensor, operator.Tensor)
+        for operator in (aten.add, aten.sub, aten.mul, aten.div)
+    },
+    **{
+        operator.Scalar: functools.partial(_with_a_tensor, operator.Tensor)
+        for operator in (aten.rsub, *_ON_BITS, *COMPARISONS)
+    },
+}
 
 
 def is_cast(node: Node) -> bool:
@@ -62,7 +94,8 @@ def is_cast(node: Node) -> bool:
 def with_torch_functions(graph: Graph) -> Graph:
     """Have the graph call torch's functions and methods in the place of the common operators."""
     for node in graph.nodes:
-        if is_cast(node) or node.target in _METHODS:
+        is_move = node.target is aten._to_copy.default and set(node.kwargs) == {"dtype", "device"}
+        if is_move or is_cast(node) or node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS.get(node.target, "to")
         node.target = _FUNCTIONS.get(node.target, node.target)
     return graph

@@ -43,10 +43,11 @@ def path_of(formula: LeafFormula | None, bundle: Bundle, fastest: Path) -> Path:
         return fastest
     if formula is not None and not formula.is_elementwise:
         return Path.PYTHON
-    # Random bits depend on the piece's shape, and a subclass may lack the operators that we use.
-    if bundle.signature.draws or not bundle.is_plain:
-        return Path.GRAPH
     on_cpu = bundle.signature.on_cpu and fastest is Path.IN_PLACE
+    # Random bits depend on the piece's shape, so only rows of a fixed length have one graph.
+    has_graph = not bundle.signature.draws or bundle.packed or (on_cpu and bundle.has_short_rows)
+    if not (has_graph and bundle.is_plain):  # A subclass may lack the operators that we use.
+        return Path.GRAPH
     return Path.IN_PLACE if bundle.packed or on_cpu else Path.FOREACH
 
 
@@ -77,7 +78,8 @@ def kernel_for(
                 inner = kernel_for(own.without_writes(), bundle, fastest, shared, whole=True)
                 return GatheredKernel(own, inner, bundle.sharded_leaves)
             case Path.COMPILED:
-                return compiled_kernel(own, bundle.side_by_side, own.packed or bundle.has_int8_rows)
+                in_rows = own.packed or bundle.has_short_rows
+                return compiled_kernel(own, bundle.side_by_side, in_rows)
             case Path.IN_PLACE:
                 return InPlaceKernel(own, bundle.batch_size)
             case Path.FOREACH:

@@ -31,7 +31,6 @@ from ..hypers import HyperVector
 from ..kernel import TARGET, Batch, Call
 from .foreach import cast_all
 
-
 # It steps a batch, from the kernel's keywords and the call that makes the batch's updates.
 FusedStep: TypeAlias = Callable[[Mapping[str, Any], Call], None]
 Counts: TypeAlias = dict[tuple[str, torch.device], Tensor]  # By the counts' key and a device.

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import operator
 import pathlib
 import statistics
 
@@ -14,6 +15,7 @@ from . import (
     fine_tuning,
     lbfgs,
     matrices,
+    overhead,
     plot,
     scaling,
     shootout,
@@ -73,9 +75,20 @@ def memory_table(options: argparse.Namespace) -> None:
 
 
 def startup_table(options: argparse.Namespace) -> None:
-    table("Construction and three compiled steps", "workload", "cold, s", "warm, s")
-    for workload in options.workloads + ["small10000"] * ("small1000" in options.workloads):
-        line(workload, *[f"{s:.1f}" for s in startup.cold_and_warm(workload, options.device)])
+    columns = "workload", "cold, s", "warm, s", "cold, over the first row", "warm"
+    table("Construction and three compiled steps", *columns)
+    names, first = [startup.YARDSTICK, *options.workloads], None
+    for name in names + ["small10000"] * ("small1000" in names):
+        own = startup.cold_and_warm(name, options.device)
+        first = first or own
+        line(name, *[f"{x:.1f}" for x in (*own, *map(operator.truediv, own, first))])
+
+
+def overhead_table(options: argparse.Namespace) -> None:
+    table("The host's time, against fused AdamW", "", "speed-up", "ours, ms", "torch, ms")
+    line("ResNet-50 without the kernels", *cells(overhead.host_time(options.seconds)))
+    for name, ratio in overhead.one_for_each_parameter(options.device, options.seconds):
+        line(f"one optimizer a parameter, {name}", *cells(ratio))
 
 
 def scaling_table(options: argparse.Namespace) -> None:
@@ -88,19 +101,18 @@ def scaling_table(options: argparse.Namespace) -> None:
 
 
 def model_table(options: argparse.Namespace) -> None:
-    table(
-        "A whole training step, against fused AdamW", "model", "speed-up", "ours, ms", "torch, ms"
-    )
-    line(
-        end_to_end.DESCRIPTION,
-        *cells(end_to_end.against_fused_adamw(options.device, 3 * options.seconds)),
-    )
+    columns = "model", "ours", "speed-up", "ours, ms", "torch, ms"
+    table("A whole training step, against fused AdamW", *columns)
+    for name, compiled, ratio in end_to_end.against_fused_adamw(options.device, options.seconds):
+        line(name, "compiled" if compiled else "eager", *cells(ratio))
 
 
 def six_bytes_table(options: argparse.Namespace) -> None:
     table("Compressed state", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
     for ours, peer, ratio in six_bytes.speed(options.device, options.seconds):
         line(ours, peer, *cells(ratio))
+    table("The peak above weights and gradients, on ResNet-50", "", "bytes a value")
+    line("AdamW, int8, eager", f"{six_bytes.eager_peak(options.device):.2f}")
     table(f"Bytes a value: {six_bytes.MODEL}", "chain", "state", "peak")
     for name in six_bytes.CHAINS:
         line(name, *[f"{x:.2f}" for x in six_bytes.bytes_a_value(name, options.device)])
@@ -152,6 +164,8 @@ def sparse_table(options: argparse.Namespace) -> None:
     table("Sparse gradients", "ours", "against", "its time over ours", "ours, ms", "its, ms")
     for ours, other, ratio in sparse.compared(options.device, options.seconds):
         line(ours, other, *cells(ratio))
+    tenfold = sparse.tenfold_tables(options.device, options.seconds)
+    line("SparseAdam, 100 small tables", "1,000 of them", *cells(tenfold))
 
 
 PARTS = {
@@ -159,6 +173,7 @@ PARTS = {
     "twins": twins_table,
     "memory": memory_table,
     "startup": startup_table,
+    "overhead": overhead_table,
     "scaling": scaling_table,
     "model": model_table,
     "six-bytes": six_bytes_table,

@@ -1,43 +1,60 @@
-"""A whole training step of a small transformer."""
+"""Whole training steps, with the model's own passes."""
+
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import functorch_optim as fo
 
 from .contenders import DECAY, LR, MAX_NORM, Step, chain
 from .timing import Ratio, compare
 
-DESCRIPTION = "4 transformer layers of width 256, 4.2M parameters, batches of 4 x 32 tokens"
+Task = tuple[nn.Module, Tensor, Tensor]  # A model, its inputs and their classes.
 
 
-def _training_step(device: str, ours: bool) -> Step:
-    torch.manual_seed(0)
+def transformer() -> Task:
+    """4 transformer layers of width 256, 4.2M parameters, batches of 4 x 32 tokens"""
     layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(4)]
-    model = nn.Sequential(nn.Embedding(2000, 256), *layers, nn.Linear(256, 2000)).to(device)
-    tokens, targets = torch.randint(2000, (2, 4, 32), device=device)
+    model = nn.Sequential(nn.Embedding(2000, 256), *layers, nn.Linear(256, 2000))
+    return model, *torch.randint(2000, (2, 4, 32))
+
+
+def small_network() -> Task:
+    """a 64-128-128-10 network, batches of 32"""
+    layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*layers), torch.randn(32, 64), torch.randint(10, (32,))
+
+
+def training_step(task: Callable[[], Task], device: str, compiled: bool | None) -> Step:
+    """With `compiled=None` it is torch's clip and fused AdamW."""
+    torch.manual_seed(0)
+    model, inputs, targets = (part.to(device) for part in task())
+    params = list(model.parameters())
     groups = [
-        {
-            "params": [p for p in model.parameters() if (p.ndim >= 2) == decayed],
-            "weight_decay": DECAY * decayed,
-        }
+        {"params": [p for p in params if (p.ndim >= 2) == decayed], "weight_decay": DECAY * decayed}
         for decayed in (True, False)
     ]
     optimizer = (
-        fo.Optimizer(model, chain("adamw"), compile=True)
-        if ours
-        else torch.optim.AdamW(groups, LR, fused=True)
+        torch.optim.AdamW(groups, LR, fused=True)
+        if compiled is None
+        else fo.Optimizer(model, chain("adamw"), compile=compiled)
     )
 
     def step() -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten()).backward()
-        if not ours:
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        # The labels are smoothed, or a batch that is learned by heart would give subnormal numbers.
+        logits = model(inputs).flatten(0, -2)
+        nn.functional.cross_entropy(logits, targets.flatten(), label_smoothing=0.1).backward()
+        if compiled is None:
+            nn.utils.clip_grad_norm_(params, MAX_NORM)
         optimizer.step()
 
     return step
 
 
-def against_fused_adamw(device: str, budget: float) -> Ratio:
-    return compare(_training_step(device, True), _training_step(device, False), device, budget)
+def against_fused_adamw(device: str, budget: float) -> Iterator[tuple[str, bool, Ratio]]:
+    for task in (transformer, small_network):
+        for compiled in (False, True):
+            steps = (training_step(task, device, way) for way in (compiled, None))
+            yield str(task.__doc__), compiled, compare(*steps, device, budget)

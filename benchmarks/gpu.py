@@ -1,6 +1,7 @@
 """Our step against torch's fused one, then the CUDA tests. It needs torch, optree and pytest."""
 
 import argparse
+import functools
 import itertools
 import os
 import pathlib
@@ -10,10 +11,13 @@ from collections.abc import Iterator
 
 import torch
 
+import functorch_optim as fo
+
+from . import end_to_end, matrices, six_bytes, twins
 from .contenders import LR, MAX_NORM, RHO, Problem, Step, adapter, clipped
-from .shapes import WORKLOADS
+from .shapes import WORKLOADS, resnet50
 from .tables import cells, line, table
-from .timing import compare, seconds
+from .timing import Ratio, compare, seconds
 
 ROOT = pathlib.Path(__file__).parent.parent
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
@@ -87,6 +91,23 @@ def pairs(mine: Problem, theirs: Problem, name: str) -> Iterator[tuple[str, Step
             yield way, captured(ours) if capture else ours, peer
 
 
+def other_rows(device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
+    """Those that compile least come first."""
+    yield from matrices.muon(matrices.hidden_matrices(2, 512), device, budget)
+    fused = torch.optim.AdamW(Problem(resnet50(), device).groups(), LR, fused=True)
+    for compiled, way in enumerate(("eager", "compiled")):
+        ways = bool(compiled), None
+        steps = [end_to_end.training_step(end_to_end.transformer, device, own) for own in ways]
+        yield f"a whole training step, {way}", "clip + fused AdamW", compare(*steps, device, budget)
+        build = functools.partial(fo.Optimizer, compile=bool(compiled))
+        named = Problem(resnet50(), device).named
+        steps = [build(named.items(), tx).step for tx in twins.PAIRS["a rule before NAdam"]]
+        yield f"a user's rule, {way}", "its built-in twin", compare(*steps, device, budget)
+        named = Problem(resnet50(), device, torch.bfloat16).named
+        steps = [build(named.items(), six_bytes.CHAINS["AdamW, int8"][0]).step, fused.step]
+        yield f"int8 AdamW, {way}", "fused AdamW, float32", compare(*steps, device, budget)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda", help="cpu tries the command without a GPU")
@@ -111,6 +132,9 @@ def main() -> None:
                 ratio = compare(ours, peer, device, options.seconds)
                 share = least_bytes(mine, name == "sam") / (ratio.ours_ms / 1e3) / bandwidth
                 line(workload, dtype, name, way, *cells(ratio), f"{share:.0%}")
+    table("Other chains", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
+    for ours, peer, ratio in other_rows(device, options.seconds):
+        line(ours, peer, *cells(ratio))
     # The tests come last, so that a time limit loses no figure.
     sys.exit(0 if options.no_tests else run_tests(device, options.every_rule))
 

@@ -51,6 +51,18 @@ def bytes_a_value(name: str, device: str) -> tuple[float, float]:
     return state_bytes(optimizer) / values, peak / values
 
 
+def eager_peak(device: str) -> float:
+    """The bytes a value that uncompiled int8 AdamW holds at most, its state included."""
+    problem = Problem(resnet50(), device, torch.bfloat16)
+
+    def run() -> None:
+        optimizer = fo.Optimizer(problem.named.items(), CHAINS["AdamW, int8"][0])
+        for _ in range(2):
+            optimizer.step()
+
+    return peak_of(run, problem.device)[0] / sum(param.numel() for param in problem.params)
+
+
 def speed(device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
     """On ResNet-50's shapes, without a clip, which torchao lacks."""
     from torchao.optim import AdamW8bit

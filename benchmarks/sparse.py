@@ -29,6 +29,17 @@ def _stepping(cls: Callable[..., torch.optim.Optimizer], rows: int, device: str)
     return step
 
 
+def _on_small_tables(count: int, device: str) -> Step:
+    tables = [nn.Embedding(16, 8, sparse=True, device=device) for _ in range(count)]
+    for table in tables:
+        table(torch.arange(4, device=device)).sum().backward()
+    return optim.SparseAdam([table.weight for table in tables], LR).step
+
+
+def tenfold_tables(device: str, budget: float) -> Ratio:
+    return compare(*[_on_small_tables(count, device) for count in (100, 1000)], device, budget)
+
+
 def compared(device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
     for name in ("SparseAdam", "Adagrad", "SGD"):
         ours = _stepping(getattr(optim, name), ROWS, device)

@@ -1,5 +1,6 @@
 """The time of the first steps, each measured in a new process."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from .contenders import Problem, adapter
 from .shapes import WORKLOADS, small_tensors
 
 SHAPES = {**WORKLOADS, "small10000": lambda: small_tensors(5000)}
+YARDSTICK = "torch.compile of one multiplication"
 
 
 def cold_and_warm(workload: str, device: str) -> tuple[float, float]:
@@ -26,9 +28,13 @@ def cold_and_warm(workload: str, device: str) -> tuple[float, float]:
 
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[3]))
-    problem = Problem(SHAPES[sys.argv[1]](), sys.argv[2])
+    name, device = sys.argv[1:3]
+    problem = Problem({"w": (1 << 20,)} if name == YARDSTICK else SHAPES[name](), device)
     start = time.perf_counter()
-    step = adapter(problem)
+    if name == YARDSTICK:
+        step = functools.partial(torch.compile(lambda x: x * 2), problem.weights["w"])
+    else:
+        step = adapter(problem)
     for _ in range(3):
         step()
     torch.get_device_module(problem.device).synchronize()

@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from .._compat.callers import called_by_zero
 from .._compat.dummy_step import is_dummy_step
+from .._compat.torch_private import is_profiled, with_step_hooks
 from .._plan.order import warn_if_climbing
 from .._plan.plan import Plan
 from .._rule.fields import Field, checked
@@ -106,6 +107,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], Loss], **extras: Any) -> Loss: ...
 
+    @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
         """Take one step, and return what the closure's first call returned.
 
@@ -159,7 +161,11 @@ class Optimizer(torch.optim.Optimizer):
             self._in_backward.require_no_open_step("zero_grad()")
             self._in_backward.forget()
         self._passes.forget()
-        super().zero_grad(set_to_none)
+        if set_to_none and not is_profiled():  # torch's own spends most of its time on a label.
+            for param in params_of(self.param_groups):
+                param.grad = None
+        else:
+            super().zero_grad(set_to_none)
         if not set_to_none:
             self._passes.accumulation.note_zeroed(params_of(self.param_groups))
 

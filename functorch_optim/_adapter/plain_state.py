@@ -63,8 +63,9 @@ class PlainStates:
                 entry = shared if owner is None else entries[owner]
                 if name in entry:
                     self._stored.add((owner, name))
-                held = entry.get(name, kind)
-                leaves.append(held.item() if _is_numeric(kind) and not held.ndim else held)
+                held = entry[name] if name in entry else entry.get(name, kind)
+                is_number = kind is not Tensor and _is_numeric(kind) and not held.ndim
+                leaves.append(held.item() if is_number else held)
             states[key] = structure.unflatten(leaves)
         return states
 
@@ -77,7 +78,7 @@ class PlainStates:
             ):
                 entry = shared if address[0] is None else entries[address[0]]
                 if address in self._numeric:
-                    entry[address[1]] = _as_tensor(leaf)
+                    entry[address[1]] = leaf if type(leaf) is Tensor else _as_tensor(leaf)
                 elif address in self._stored or not _is_same(leaf, kind):
                     entry[address[1]] = leaf
 

@@ -177,9 +177,10 @@ class Passes:
             for param in () if then_steps else params:
                 param.grad = None
             yield needed
-            for param in params:  # This must happen before the weights are restored.
-                if (grad := engine.storage.apart(param.grad)) is not param.grad:
-                    param.grad = grad
+            second = [param.grad for param in params]
+            apart = engine.storage.apart(second)  # This must precede restoring the weights.
+            for param, grad in () if apart is second else zip(params, apart, strict=True):
+                param.grad = grad
             first = self.perturbation
             if (
                 then_steps
@@ -187,24 +188,21 @@ class Passes:
                 and first.can_fold
                 and self._adapter.still_binds(optimizer, engine)
             ):
-                first.fold_into_step([param.grad for param in params])
+                first.fold_into_step(apart)
         if all(param.grad is None for param in params):
             if needed:
                 raise ValueError(_NOTHING_COMPUTED)
             for param, grad in zip(params, unused, strict=True):
                 param.grad = grad
-        witness = max((p for p in params if p.grad is not None), key=_dense_size)
+        having = [param for param in params if param.grad is not None]
+        dense = [p for p in having if getattr(p.grad, "layout", None) is torch.strided]
+        witness = max(dense or having[:1], key=Tensor.numel)
         assert witness.grad is not None
         if overflow is not None:
             # The scaler looks only at the second gradient, so the first one's overflow joins it.
             with torch.no_grad():
                 _values_of(witness).add_(overflow.to(witness.grad.device))
         self._second = witness, weakref.ref(witness.grad)
-
-
-def _dense_size(param: Tensor) -> int:
-    assert param.grad is not None
-    return param.numel() if param.grad.layout == torch.strided else -1
 
 
 def _unscale(params: Sequence[Tensor], scaler: GradScaler) -> Tensor:

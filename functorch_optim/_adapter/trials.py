@@ -69,7 +69,7 @@ class Trials:
             for param, grad in zip(params, last.grads, strict=True):
                 param.grad = grad
             return last.result
-        self._draws = RandomState(param.device for param in params)
+        self._draws = RandomState([param.device for param in params])
         with torch.enable_grad(), self._accumulation.around(params) as accumulated:
             result = closure()
         if accumulated:

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 WRAPPER_SEGMENTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -41,6 +43,29 @@ def after_backward(callback: Callable[[], None]) -> None:
 def ask_scalers_to_announce(optimizer: Any) -> None:
     """From now on, `GradScaler.step` sets `optimizer.found_inf` while it calls `step`."""
     optimizer._step_supports_amp_scaling = True
+
+
+def is_profiled() -> bool:
+    """Whether a profiler is recording, or Dynamo is tracing code that may run under one."""
+    return torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled()
+
+
+def with_step_hooks(step: Method) -> Method:
+    """Put torch's wrapper around an optimizer's `step`, but only for calls that have a use for it.
+
+    That wrapper runs the hooks and names the step for a profiler. The naming alone takes a sixth
+    of a small step.
+    """
+    wrapped = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def chosen(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        has_hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        return (wrapped if has_hooks or is_profiled() else step)(self, *args, **kwargs)
+
+    vars(chosen)["hooked"] = True  # Otherwise torch wraps it once more.
+    return cast(Method, chosen)
 
 
 def foreach_operator(name: str, overload: str, in_place: bool) -> Callable[..., Any]:
@@ -94,6 +119,11 @@ def symbolic_inputs(examples: Sequence[Tensor], dynamic_axes: Sequence[int]) -> 
     return fakes
 
 
+def inductor_options() -> list[str]:
+    """The names of the options that this torch's compiler has."""
+    return torch._inductor.list_options()
+
+
 def inductor(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> tuple[Callable[..., Any], Callable[[Sequence[int]], bool]]:
@@ -103,7 +133,7 @@ def inductor(
     test only for the sizes that are inputs. Options that this torch lacks are left out.
     """
     mode = inputs[-1].fake_mode
-    known = {key: options[key] for key in options.keys() & torch._inductor.list_options()}
+    known = {key: options[key] for key in options.keys() & inductor_options()}
     vars(graph).pop("shape_env", None)  # The cache of AOTAutograd could not hash the graph.
     with torch._guards.tracing(torch._guards.TracingContext(mode)):
         compiled: Any = torch._inductor.compile(graph, list(inputs), known)

@@ -1,4 +1,4 @@
-"""Compiling a function of tensors: `make_fx` traces it with symbolic sizes, and Inductor builds it.
+"""Compiling a function of tensors: it is traced, and Inductor builds it for symbolic sizes.
 
 The functions read nothing but their operands, so they need none of Dynamo's guards. Only the
 conditions that the compiler has put on the sizes are checked, once for each new set of shapes.
@@ -11,19 +11,21 @@ from typing import Any, NamedTuple
 import optree
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .._compat.torch_private import inductor, symbolic_inputs
+from .._compat.torch_private import inductor, inductor_options, symbolic_inputs
 from .._rule.numerics import lerp_by_products
-from .._rule.tracing import aten, in_isolation
+from .._rule.tracing import Tracer, aten, in_isolation, subgraph
 from .strides import is_dense, memory_order
 
+_MOST_LOOPS = "combo_kernel_max_num_nodes"
 # On a GPU, independent loops share a launch. They need no memory, so no estimate may split them.
 # The engine has checked the operands' sizes, and a second check would show in a small step.
 # Timing must not choose the order of a sum, or replicas that chose differently would drift apart.
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "combo_kernels": True,
-    "combo_kernel_max_num_nodes": 16,
+    _MOST_LOOPS: 16,
     "combo_kernel_max_num_args": 480,  # A launch has room for 512 pointers.
     "combo_kernel_peak_memory_pct_threshold": None,
     "deterministic": True,
@@ -31,6 +33,13 @@ OPTIONS = {
 }
 # A rule that needs new code for more shapes than this runs uncompiled on the others.
 _MOST_SPECIALIZATIONS = 8
+# Inductor's own `lerp` would branch on the weight inside the loop.
+_DECOMPOSITIONS: dict[Any, Any] = {aten.lerp.Tensor: lerp_by_products}
+
+
+def loops_a_launch() -> int:
+    """How many loops a GPU can run in one launch. torch 2.11 has no option for it."""
+    return int(OPTIONS[_MOST_LOOPS]) if _MOST_LOOPS in inductor_options() else 8
 
 
 class _Code(NamedTuple):
@@ -49,13 +58,21 @@ class Compiled:
     """A function from tensors to a tree of tensors, which may also write to its operands."""
 
     def __init__(
-        self, function: Callable[..., Any], may_fall_back: bool = False, **options: Any
+        self,
+        function: Callable[..., Any],
+        may_fall_back: bool = False,
+        reads_sizes: bool = True,
+        **options: Any,
     ) -> None:
-        """With `may_fall_back`, a function that `make_fx` cannot trace runs uncompiled.
-
-        The options are Inductor's.
+        """
+        Args:
+            function: It reads nothing but its operands.
+            may_fall_back: Whether to run it uncompiled if it cannot be traced.
+            reads_sizes: False if no operation takes the length of a dynamic axis as a number.
+            **options: They are Inductor's.
         """
         self._function, self._may_fall_back = function, may_fall_back
+        self._reads_sizes = reads_sizes
         self._options = OPTIONS | options
         self._codes: dict[Hashable, list[_Code]] = {}
         self._by_signature: dict[Hashable, Callable[..., Any]] = {}
@@ -111,8 +128,10 @@ class Compiled:
             return results
 
         try:
-            # Inductor's own `lerp` would branch on the weight inside the loop.
-            graph = make_fx(flat, {aten.lerp.Tensor: lerp_by_products}, "symbolic")(*inputs)
+            if self._reads_sizes:
+                graph = make_fx(flat, _DECOMPOSITIONS, "symbolic")(*inputs)
+            else:
+                graph = _traced_on_samples(flat, len(places), list(map(_sample, operands, axes)))
         except Exception:
             if not self._may_fall_back:
                 raise
@@ -126,6 +145,34 @@ class Compiled:
                 "compiler for a CPU and Triton for a GPU. Pass compile=False to run without."
             ) from error
         return _Code(function, places, accepts, structures[0])
+
+
+def _sample(x: Tensor, dynamic_axes: int) -> Tensor:
+    return x.new_zeros([min(n, 2) if axis < dynamic_axes else n for axis, n in enumerate(x.shape)])
+
+
+def _traced_on_samples(
+    function: Callable[..., list[Tensor]], sizes: int, samples: Sequence[Tensor]
+) -> GraphModule:
+    """The graph of a function that ignores the sizes, which are its first arguments.
+
+    Symbolic sizes would make the trace 30 times slower, and no cache spares a process the trace.
+    """
+    tracer, root = Tracer(_DECOMPOSITIONS), torch.nn.Module()
+    inputs = list(map(tracer.input, [*[torch.empty(0)] * sizes, *samples]))
+    with tracer:
+        results = tracer.nodes_of(function(*inputs))
+    operations = [node for node in tracer.graph.nodes if node.op != "placeholder"]
+    graph = subgraph([*tracer.names, *tracer.constants], operations, results)
+    held = list(graph.find_nodes(op="placeholder"))[len(inputs) :]
+    for node, constant in zip(held, tracer.constants.values(), strict=True):
+        root.register_buffer(node.name, constant)
+        with graph.inserting_after(node):
+            node.replace_all_uses_with(graph.get_attr(node.name))
+        graph.erase_node(node)
+    for node in graph.nodes:
+        node.meta.clear()
+    return GraphModule(root, graph)
 
 
 def _form(x: Tensor, dynamic_axes: int) -> Hashable:

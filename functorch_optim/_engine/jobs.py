@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import outside_transforms
 from .._plan.stage import Stage
 from .._rule.numerics import scalar_dtype, working_dtype
 from .._rule.random_bits import RANDOM_KEY
@@ -118,6 +119,9 @@ class JobMaker:
         plan, compiled, signature = self._layout.plan, self._layout.compiled, bundle.signature
         count, dtype = len(plan.leaves.names), working_dtype(signature.dtype)
         key = dtype, signature.device, *map(id, columns)  # Bundles with the same scalars share it.
+        if key not in self._tables and not (columns or compiled):
+            with outside_transforms():  # As a constant of the graph, it costs a step nothing.
+                self._tables[key] = torch.zeros(1, dtype=dtype, device=signature.device)
         if key not in self._tables:
             columns = columns or [torch.zeros((), dtype=dtype, device=plan.device)]
             if compiled and not signature.on_cpu:  # Inductor would copy unaligned rows.
@@ -125,13 +129,13 @@ class JobMaker:
             if compiled or any(column.ndim for column in columns):
                 table = torch.stack([c if c.ndim else c.expand(count) for c in columns], 1)
             else:
-                table = torch.stack(columns)
+                table = torch.stack(columns) if columns[1:] else columns[0].view(1)
             self._tables[key] = table.to(signature.device, dtype)
         return self._tables[key]
 
 
 def sums_of(layout: Layout, stage: Stage, partials: Sequence[Tensor]) -> Tensor:
-    """A row for each of the stage's sums, from the partial sums of each of its bundles."""
+    """The stage's sums, from the partial sums of each of its bundles. `as_rows` divides them."""
     device, count = layout.plan.device, len(stage.rule.sums)
     totals, dtype = [], scalar_dtype(device)
     # Every rank makes the same collectives, one for each sharding, whatever its shards hold.
@@ -140,12 +144,17 @@ def sums_of(layout: Layout, stage: Stage, partials: Sequence[Tensor]) -> Tensor:
             (flat if count == 1 else flat.view(count, -1)).to(device)
             for bundle, flat in zip(layout.bundles_at[stage.position], partials, strict=True)
             if bundle.signature.sharding == sharding and flat.numel()
-        ] or [torch.zeros(count, 0, dtype=dtype, device=device)]
+        ] or [torch.zeros(count, 0, dtype=dtype, device=device).squeeze(0)]
         terms = torch.cat(mine, -1) if mine[1:] else mine[0]
         if stage.rule.sums_per_leaf:
             rows = terms if terms.ndim == 2 else terms[None]
             total = leaf_sums(rows.to(dtype), layout.by_leaf[stage.position, sharding])
         else:
-            total = terms.sum(-1, keepdim=terms.ndim == 1, dtype=dtype)
+            total = terms.sum(-1, dtype=dtype)
         totals.append(add_across_ranks(total, sharding))
     return torch.stack(totals).sum(0) if totals[1:] else totals[0]
+
+
+def as_rows(sums: Tensor) -> Sequence[Tensor]:
+    """One tensor for each of a stage's sums. A single sum over the tree has no axis for that."""
+    return sums.unbind() if sums.ndim else [sums]

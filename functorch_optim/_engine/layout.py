@@ -13,6 +13,7 @@ from .._trees.shards import Sharding, first_position, sharding_of
 from .backends.torch_fused import Counts, FusedStages, TorchFused, fused_stages
 from .blocks import ROW, Block, Pack, Signature, Single, Slicing
 from .bundles import Bundle
+from .compiler import loops_a_launch
 from .exchange import ShardedLeaf
 from .kernel import SCRATCH_PREFIX, KernelStage
 from .leaf_sums import gathers
@@ -41,6 +42,9 @@ LEAVES_A_LAUNCH = 12
 SLOWER_WITH_DRAWS = 4  # Code that rounds at random is about so many times longer.
 # In rows of this length, Triton knows that 16-byte accesses stay within a leaf.
 GPU_ROW = 128
+# A flat leaf is summed by only 16 thread blocks. From this size on, other rows are worth a kernel.
+OTHER_ROWS_FROM = 1 << 20
+_OTHER_ROWS = 32, 16, *range(GPU_ROW - 1, 16, -1)
 # A tree this small is compiled into one graph, because calls would cost more than the work.
 ONE_GRAPH_BLOCKS = 6
 ONE_GRAPH_VALUES = 1 << 21
@@ -230,8 +234,13 @@ def _slicing(signature: Signature, shard: Tensor, sizing: _Sizing) -> Slicing | 
         return Slicing(sizing.batch_size, ROW, False)
     if not sizing.compiled:
         return Slicing(sizing.batch_size, None, False)
-    width = 1 if signature.on_cpu or shard.numel() % GPU_ROW else GPU_ROW
-    return Slicing(COMPILED_SLICE, width, True)
+    return Slicing(COMPILED_SLICE, 1 if signature.on_cpu else _row_on_gpu(shard.numel()), True)
+
+
+def _row_on_gpu(size: int) -> int:
+    """The length of a leaf's rows, or 1 if it stays flat."""
+    others = _OTHER_ROWS if OTHER_ROWS_FROM <= size <= COMPILED_SLICE else ()
+    return next((width for width in (GPU_ROW, *others) if not size % width), 1)
 
 
 def _bundled(
@@ -258,7 +267,7 @@ def _bundle(plan: Plan, blocks: list[Block], shards: Sequence[Tensor], batch_siz
     first, leaves = blocks[0], [leaf for block in blocks for leaf in block.leaves]
     signature, width = first.signature, 0
     if isinstance(first, Single) and first.slicing is not None and first.slicing.side_by_side:
-        width = LEAVES_A_CALL if signature.on_cpu else LEAVES_A_LAUNCH
+        width = LEAVES_A_CALL if signature.on_cpu else min(LEAVES_A_LAUNCH, loops_a_launch())
         width = max(width // SLOWER_WITH_DRAWS, 1) if signature.draws else width
     plain = (type(shards[i]) is Tensor and not shards[i].is_neg() for i in leaves)
     gathered = leaves if any(stage.needs_gather for stage in signature.stages) else ()

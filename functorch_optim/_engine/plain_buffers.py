@@ -4,8 +4,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._compat.torch_private import copy_all
 from .._trees.structure import flatten
 from .capture import check_warm
 
@@ -21,7 +23,7 @@ class PlainBuffers:
 
     def settled(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
         """`new` holds copies that nothing else refers to."""
-        free, states = dict(self._own), {}
+        free, states, targets, sources = dict(self._own.items()), {}, [], []
         for key, state in new.items():
             flat, before = flatten(state), flatten(old[key])
             buffers = dict(zip(before.numbered_paths, before.values, strict=True))
@@ -29,12 +31,17 @@ class PlainBuffers:
             for i, (path, leaf) in enumerate(zip(flat.numbered_paths, leaves, strict=True)):
                 if isinstance(leaf, Tensor) and leaf is not buffers.get(path):
                     buffer = free.pop(id(buffers.get(path)), None)
-                    if buffer is not None and _form(buffer) == _form(leaf):
-                        leaves[i] = buffer.copy_(leaf)
-                    else:
+                    if buffer is None or _form(buffer) != _form(leaf):
                         check_warm(leaf.device)
                         self._own[id(leaf)] = leaf
+                    elif type(leaf) is Tensor and leaf.layout == torch.strided:
+                        leaves[i] = buffer
+                        targets.append(buffer)
+                        sources.append(leaf)
+                    else:
+                        leaves[i] = buffer.copy_(leaf)
             states[key] = flat.structure.unflatten(leaves)
+        copy_all(targets, sources)
         return states
 
 

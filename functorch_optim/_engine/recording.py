@@ -22,7 +22,7 @@ from .._step.program import Inputs, Outcome, StageInputs, run
 from .backends.overhead import WITHOUT_NUMBERS
 from .bundles import Bundle
 from .hypers import HyperVector
-from .jobs import JobMaker, Jobs, Mode, sums_of
+from .jobs import JobMaker, Jobs, Mode, as_rows, sums_of
 from .kernel import NOTHING, PARAM, SCRATCH, STATE, SUMS, UPDATE, Output
 from .layout import Layout
 from .worker import Worker
@@ -99,6 +99,7 @@ class Recording:
         """`answers` are those of the first passes, if the step has made some already."""
         self._layout, self._formulas, self._mode, self._answers = layout, formulas, mode, answers
         self.tracer, self.passes = Tracer({} if layout.compiled else WITHOUT_NUMBERS), list[Pass]()
+        self.on_cpu = all(bundle.signature.on_cpu for bundle in layout.bundles)
         self.report: Any = None  # With nodes for tensors, if the recording reaches the end.
         self._applied: dict[int, StageInputs] = {}  # By position.
         self._done: dict[Bundle, set[int]] = {bundle: set() for bundle in layout.bundles}
@@ -231,13 +232,14 @@ class Recording:
         self._advance(list(filter(once.__contains__, layout.bundles)) if once else [], True)
         jobs = self._jobs_for(bundles, SUMS, NOTHING, inputs)
         if layout.sharded:  # The graph must hold no collective.
-            shape = count, *[len(layout.plan.frozen)] * stage.rule.sums_per_leaf
+            by_leaf = [len(layout.plan.frozen)] * stage.rule.sums_per_leaf
+            shape = [count, *by_leaf] if by_leaf or count > 1 else []
             guess = {0: self._given.hypers.new_zeros(shape)}
             answer = self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)
-            return answer[0].unbind()
+            return as_rows(answer[0])
         guess = {i: bundle.no_partials(count) for i, bundle in enumerate(bundles)}
         partials = self._pass(Worker.measure, jobs, guess=guess)
-        return sums_of(layout, stage, list(partials.values())).unbind()
+        return as_rows(sums_of(layout, stage, list(partials.values())))
 
     def _known_norm(self, inputs: StageInputs) -> Sequence[Tensor] | None:
         """The sum of squares, if the stage before has measured it and only rescaled the update."""

@@ -21,7 +21,8 @@ def ascent_is_due(plan: Plan, counts: Mapping[str, Tensor]) -> bool:
     """Whether the next step takes a second gradient. A count that is missing is 0."""
     if plan.ascent is None:
         return False
-    due = plan.ascent_due(counts.get(plan.ascent.clock, torch.tensor(0)))
+    count = counts.get(plan.ascent.clock)
+    due = plan.ascent_due(torch.tensor(0) if count is None else count)
     if due is not None and is_capturing(plan.device):
         raise cannot_capture(
             f"{plan.ascent.title} decides at each step whether to make a second pass",

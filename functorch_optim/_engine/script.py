@@ -42,9 +42,11 @@ _shared: dict[str, _Shared] = {}
 class _ScalarWork:
     """The operations of the graph that a pass needs, and no earlier pass did."""
 
-    def __init__(self, operations: list[Node], later: set[Node], fixed: set[Node]) -> None:
+    def __init__(
+        self, operations: list[Node], later: set[Node], fixed: set[Node], on_cpu: bool
+    ) -> None:
         """`later` are the nodes that anything later reads. The `fixed` ones are never written."""
-        made = set(operations)
+        self._on_cpu, made = on_cpu, set(operations)
         read = [n for node in operations for n in node.all_input_nodes if n not in made]
         self.inputs, self.outputs = list(dict.fromkeys(read)), [n for n in operations if n in later]
         names = {node: f"#{i}" for i, node in enumerate([*self.inputs, *operations])}
@@ -65,7 +67,8 @@ class _ScalarWork:
             if self._last is None or self._last[0] != list(map(id, inputs)):
                 self._last = list(map(id, inputs)), code.function(*inputs), inputs
             return self._last[1]
-        if path is not Path.COMPILED or code.operations < COMPILED_FROM:
+        # On a CPU, compiling these would cost seconds and save microseconds.
+        if path is not Path.COMPILED or self._on_cpu or code.operations < COMPILED_FROM:
             return code.function(*inputs)
         # The inputs have the same forms at each step.
         self._forms = self._forms or str([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
@@ -90,7 +93,7 @@ class Script:
         self._work: list[_ScalarWork] = []
         for own, nodes in zip(operations[::-1], wanted[::-1], strict=True):
             later.update(nodes)
-            self._work.insert(0, _ScalarWork(own, later, fixed))
+            self._work.insert(0, _ScalarWork(own, later, fixed, recording.on_cpu))
             later.update(self._work[0].inputs)
         self.is_whole_step = start == 0 and report is not None
         self._one_graph: Compiled | None = None

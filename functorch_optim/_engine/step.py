@@ -95,7 +95,7 @@ class _Step:
                 second = gradient_at(point)
             else:  # It gets the caller's own tree.
                 second = self._pair(engine, tensors, grad_fn(params), "the result of grad_fn")
-            second = [engine.storage.apart(grad) for grad in second]
+            second = engine.storage.apart(second)
             weights.fold_into_step(second)
             return second
 

@@ -16,7 +16,7 @@ from .._rule.numerics import initial_scalar, scalar_dtype
 from .._trees.leaves import is_dtensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
-from .blocks import Block
+from .blocks import Block, Grads
 from .kernel import SCRATCH_PREFIX, Buffers
 from .layout import Layout
 from .presence import Presence
@@ -146,11 +146,16 @@ class Storage:
                 )
                 local(param).data = torch.view_as_complex(data) if param.is_complex() else data
 
-    def apart(self, grad: Tensor | None) -> Tensor | None:
-        """The gradient, or a copy if it lies in the weights, as that of `|w|^2 / 2` may."""
-        if grad is None or grad.layout != torch.strided:
-            return grad
-        return grad.clone() if local(grad) in self.written else grad
+    def apart(self, grads: Grads) -> Grads:
+        """The gradients, with a copy of each that lies in the weights, as that of `|w|^2 / 2` may.
+
+        If there is none, it returns the list that it was given.
+        """
+        dense = [grad for grad in grads if grad is not None and grad.layout is torch.strided]
+        if not self.written.holds_any(list(map(local, dense)) if self.has_dtensors else dense):
+            return grads
+        inside = {id(grad) for grad in dense if local(grad) in self.written}
+        return [g.clone() if g is not None and id(g) in inside else g for g in grads]
 
     def bind(
         self, layout: Layout, params: Sequence[Tensor], state: Sequence[Tensor]

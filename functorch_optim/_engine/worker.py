@@ -31,6 +31,8 @@ from .layout import Layout
 from .presence import Places
 from .sparse_step import SparseStep
 
+_SUMS_OF = operator.attrgetter("sums")
+
 
 class PlainInputs(NamedTuple):
     """What only plain functions need at a step."""
@@ -141,7 +143,7 @@ class Worker:
         bundle, pieces, count = job.bundle, self._places[job.bundle], job.spec.sum_count
         if not results:
             return bundle.no_partials(count)
-        sums = [result.sums for result in results]
+        sums = list(map(_SUMS_OF, results))
         if len(sums) < len(pieces):
             zeros, found = bundle.no_partials(1), iter(sums)
             blanks = (
@@ -149,7 +151,7 @@ class Worker:
             )
             pairs = zip(pieces, blanks, strict=True)
             sums = [[blank] * count if piece is None else next(found) for piece, blank in pairs]
-        terms = [own[j] for j in range(count) for own in sums]
+        terms = list(itertools.chain(*zip(*sums, strict=True)))
         if not bundle.sums_by_row:
             return torch.stack(terms)
         return torch.cat(terms) if terms[1:] else terms[0]

@@ -75,10 +75,11 @@ class scale_by_lbfgs(TreeRule):
         curvature, least = s @ y, max(self.min_curvature, torch.finfo(g.dtype).tiny ** 0.5)
         is_kept = ~begins & (curvature > least) & curvature.isfinite()
 
-        slots = torch.arange(self.memory_size, device=g.device)
-        replaced = (is_kept & (slots == state["pairs"] % self.memory_size))[:, None]
-        all_s = torch.where(replaced, s, old["s"])
-        all_y = torch.where(replaced, y, old["y"])
+        slot = (state["pairs"] % self.memory_size).view(1)
+        all_s, all_y = (
+            ring.index_put((slot,), torch.where(is_kept, new, ring[slot]))
+            for ring, new in ((old["s"], s), (old["y"], y))
+        )
         pairs = torch.where(begins, 0, state["pairs"] + is_kept)
         gamma = torch.where(is_kept, safe_divide(curvature, y @ y), state["gamma"].to(g.dtype))
         gamma = torch.where(begins, 1.0, gamma)

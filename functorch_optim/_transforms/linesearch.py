@@ -62,6 +62,12 @@ class Line:
         """The weights after a step, rounded as `apply_updates` rounds them."""
         return self.trees.unravel(self._weights + step, in_own_dtypes=True)
 
+    def end(self, step: Tensor) -> Tensor:
+        """The same weights as one vector, in at least float32."""
+        if self.trees.dtypes == {step.dtype}:
+            return self._weights + step
+        return promote(self.trees.ravel(self.point(step)))
+
     def at(self, t: Tensor, with_grads: bool) -> Trial:
         return self._trial(t, *self._objective.at(self.point(self.step(t)), with_grads))
 
@@ -96,7 +102,7 @@ class LineSearch(TreeRule):
         step, trees = line.step(found.t), line.trees
         new = {STEP_SIZE: found.t, EVALUATIONS: evaluations}
         if self._keeps_grads:
-            point = trees.unravel(promote(trees.ravel(line.point(step))))
+            point = trees.unravel(line.end(step))
             new |= {"value": found.value, "grads": trees.unravel(found.grads), "params": point}
         return trees.unravel(step), new
 

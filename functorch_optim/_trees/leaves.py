@@ -148,11 +148,15 @@ def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:
 
 
 def _in_the_same_containers(leaves: Leaves, tree: Tree) -> list[Any] | None:
-    """The usual case, which needs no names."""
-    if leaves.structure is None or torch.compiler.is_compiling():
+    """The usual case, which needs no paths."""
+    if torch.compiler.is_compiling():
         return None
-    found = leaves.structure.leaves_in(tree)
-    return found if found and all(isinstance(leaf, Tensor) for leaf in found) else None
+    if leaves.structure is not None:
+        found = leaves.structure.leaves_in(tree)
+    else:
+        is_alike = type(tree) is dict and len(tree) == len(leaves.names)
+        found = list(map(tree.get, leaves.names)) if is_alike else None
+    return found if found and all([isinstance(leaf, Tensor) for leaf in found]) else None
 
 
 def spread(leaves: Leaves, tree: Tree, what: str) -> list[Any]:

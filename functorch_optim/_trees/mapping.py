@@ -38,6 +38,7 @@ class Vectors:
         flat = flatten(like)
         self._structure, self._leaves = flat.structure, flat.values
         self._sizes = [x.numel() for x in flat.values]
+        self.dtypes = {x.dtype for x in flat.values}
         self._devices = list(dict.fromkeys([x.device for x in flat.values]))
 
     def ravel(self, tree: Tree, lead: int = 0) -> Tensor:
@@ -54,7 +55,7 @@ class Vectors:
         lead = vector.shape[:-1]
         parts = vector.split_with_sizes(self._sizes, -1) if self._sizes else ()
         pairs = list(zip(parts, self._leaves, strict=True))
-        if in_own_dtypes or self._devices[1:]:
+        if (in_own_dtypes and self.dtypes != {vector.dtype}) or self._devices[1:]:
             pairs = [(p.to(x.device, (x if in_own_dtypes else p).dtype), x) for p, x in pairs]
         shaped = [p if x.ndim == 1 else p.reshape(lead + x.shape) for p, x in pairs]
         return self._structure.unflatten(shaped)

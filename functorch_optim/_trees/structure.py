@@ -86,15 +86,19 @@ def _is_opened_here_when_tracing(value: Any) -> bool:
     return _is_namedtuple(value) or (isinstance(value, dict) and _holds_no_tensor(value))
 
 
-def _is_flat_dict(tree: Tree) -> bool:
-    return type(tree) is dict and set(map(type, tree.values())) == {Tensor}
+def _is_dicts_of_tensors(tree: Tree) -> bool:
+    if type(tree) is not dict:
+        return False
+    kinds = set(map(type, tree.values())) - {Tensor, torch.nn.Parameter}
+    inner = (value for value in tree.values() if type(value) is dict)
+    return not kinds or (kinds == {dict} and all(map(_is_dicts_of_tensors, inner)))
 
 
 def flatten(tree: Tree, none_is_leaf: bool = False) -> Flat:
     ours = _is_opened_here_when_tracing if torch.compiler.is_compiling() else _is_namedtuple
-    if ours is _is_namedtuple and _is_flat_dict(tree):
+    if ours is _is_namedtuple and _is_dicts_of_tensors(tree):  # The usual tree needs no callback.
         paths, values, spec = optree.tree_flatten_with_path(tree, none_is_leaf=none_is_leaf)
-        return Flat(values, paths, paths, Structure(spec, {}, len(values)))  # the usual tree
+        return Flat(values, paths, paths, Structure(spec, {}, len(values)))
     paths, values, spec = optree.tree_flatten_with_path(tree, ours, none_is_leaf=none_is_leaf)
     closed = {
         place

@@ -1,6 +1,7 @@
 """Pins each private name of torch that the package uses, and keeps them all in one file."""
 
 import dataclasses
+import importlib
 import pathlib
 import re
 import weakref
@@ -15,6 +16,8 @@ from functorch_optim._compat import torch_private as private
 from functorch_optim._engine.compiler import OPTIONS
 
 from ..support import same
+
+torch_optimizer = importlib.import_module("torch.optim.optimizer")
 
 
 def test_no_other_file_uses_one():
@@ -35,7 +38,31 @@ def test_copy_all_casts_follows_strides_and_bumps_versions():
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Inductor goes without some")
 def test_the_compilers_options_exist():
-    assert OPTIONS.keys() <= set(torch._inductor.list_options())
+    assert OPTIONS.keys() <= set(private.inductor_options())
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("scope", ["own", "global"])
+def test_a_step_hook_of_any_kind_runs_once_a_step(when, scope):
+    optimizer, calls = functorch_optim.optim.SGD([torch.ones(1)]), []
+    register = getattr(optimizer, f"register_step_{when}_hook")
+    if scope == "global":
+        register = getattr(torch_optimizer, f"register_optimizer_step_{when}_hook")
+    optimizer.step()
+    with register(lambda *arguments: calls.append(arguments)):
+        optimizer.step(None)
+    optimizer.step()
+    assert calls == [(optimizer, (optimizer, None), {})]
+
+
+def test_a_profiler_sees_the_step_and_zero_grad_under_torchs_names():
+    optimizer = functorch_optim.optim.SGD([torch.ones(1)])
+    assert not private.is_profiled()
+    with torch.profiler.profile(acc_events=True) as profile:
+        optimizer.step()
+        optimizer.zero_grad()
+    names = [event.name for event in profile.events() if event.name.startswith("Optimizer.")]
+    assert names == ["Optimizer.step#SGD.step", "Optimizer.zero_grad#SGD.zero_grad"]
 
 
 def test_foreach_operators_and_norms():

@@ -10,6 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import functorch_optim as fo
+from functorch_optim._engine import compiler
+from functorch_optim._engine.engine import Engine
+from functorch_optim._plan.plan import make_plan
+from functorch_optim._trees.leaves import leaves_of
 
 
 class Reads(TorchFunctionMode):
@@ -52,6 +56,25 @@ def test_the_work_of_a_sparse_step_is_linear_in_the_tables():
         return len(events)
 
     assert calls(200) < 10 * calls(20)
+
+
+def _compiled_bundles(*shapes):
+    params = [torch.empty(shape, device="meta") for shape in shapes]
+    return Engine(make_plan(fo.adamw(), leaves_of(params)), True, False).layout.bundles
+
+
+@pytest.mark.parametrize("shape", [(50257, 1600), (1111, 1111), (50257, 768)])
+def test_a_very_large_leaf_is_summed_by_many_thread_blocks_whatever_its_size(shape):
+    (bundle,) = _compiled_bundles(shape)
+    assert 16 <= bundle.slicing.width <= 128
+    assert bundle.partials == [shape[0] * shape[1] / bundle.slicing.width]
+
+
+def test_a_call_takes_no_more_leaves_than_torch_puts_into_a_launch(monkeypatch):
+    monkeypatch.setattr(compiler, "inductor_options", lambda: list(compiler.OPTIONS))
+    assert _compiled_bundles((1024, 1024))[0].side_by_side == 12
+    monkeypatch.setattr(compiler, "inductor_options", lambda: ["combo_kernels"])  # torch 2.11
+    assert _compiled_bundles((1024, 1024))[0].side_by_side == 8
 
 
 class Copies(TorchDispatchMode):

@@ -16,11 +16,12 @@ from functorch_optim._engine.backends import compiled
 from ..catalogue import in_six_bytes, runnable
 from ..support import Operations, close, headline, random_params, sometimes_absent, trained
 
-# Two leaves in rows, one whose size fits no rows, and a pack.
+# Two leaves in rows of 128, one in other rows, one whose size fits no rows, and a pack.
 SHAPES = {
     "0.weight": (3, 128),
     "1.weight": (128, 5),
     "2.weight": (7, 43),
+    "3.weight": (9, 61),
     "0.bias": (70,),
     "1.bias": (3,),
 }
@@ -48,7 +49,7 @@ def described(kernel):
 def against_the_pure_update(name):
     """It returns the kernels that ran."""
     layout.PACK_BELOW_ON_GPU, layout.ONE_GRAPH_BLOCKS, layout.LEAVES_A_LAUNCH = 256, 0, 2
-    compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 1024, 256
+    layout.OTHER_ROWS_FROM, compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 512, 1024, 256
     tx = SAMPLES[name] if name in SAMPLES else runnable(name)
     rounds = name in ("int8", "bfloat16")
     # The interpreter has no arithmetic in bf16, and computes in float32 as a GPU does with fp16.

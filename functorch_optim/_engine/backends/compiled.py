@@ -54,7 +54,8 @@ class _SideBySide(Kernel):
 
     def __init__(self, spec: KernelSpec, width: int) -> None:
         super().__init__(spec)
-        self._width, self._compiled = width, Compiled(self._function)
+        self._width = width
+        self._compiled = Compiled(self._function, reads_sizes=START in spec.keys)
         self._paddings: dict[Hashable, list[list[Tensor]]] = {}
         # The start of a piece is one number, and every other operand has a dynamic length.
         self._own_axes = [1, 1, *[int(key != START) for key in spec.keys]]
@@ -122,7 +123,8 @@ class _OneAtATime(Kernel):
         super().__init__(spec)
         # A hook on whole leaves may use a size in a way that no symbolic size allows.
         has_python = not all(stage.formula.is_elementwise for stage in spec.stages)
-        self._in_rows, self._compiled = in_rows, Compiled(self._function, has_python)
+        reads_sizes = has_python or START in spec.keys or not spec.packed
+        self._in_rows, self._compiled = in_rows, Compiled(self._function, has_python, reads_sizes)
 
     def _function(self, table: Tensor, *operands: Tensor) -> list[Result]:
         return [run_kernel(self.spec, table, piece_of(operands, self.spec.keys))]

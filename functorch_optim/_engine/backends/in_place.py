@@ -68,6 +68,8 @@ def _lowered(
     inputs = {own: new_input(graph.output_node()) for own in dict.fromkeys(fresh.values())}
     for node in filter(takes_out, graph.nodes):
         node.kwargs = {**node.kwargs, "out": into[node] if node in into else inputs[fresh[node]]}
+    if not spec.packed:
+        _skip_factor_of_one(traced, numbers)
     totals: list[Any] = []
     for terms, squared in () if spec.packed else zip(traced.sums, traced.squared, strict=True):
         with graph.inserting_before(graph.output_node()):
@@ -104,12 +106,28 @@ def _use_numbers(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
                     graph.erase_node(product)
 
 
+def _skip_factor_of_one(traced: KernelGraph, numbers: dict[Node, Node]) -> None:
+    """Where the update is only the scaled gradient, a clip that does not bite needs no pass."""
+    result: Any = traced.graph.output_node().args[0]
+    node = result.update
+    if node is not None and node.target is aten.mul.Tensor and len(node.users) == 1:
+        grad, factor = node.args
+        if grad is traced.operands[0] and factor in numbers and not result.remembered:
+            node.target, node.args = _scaled, (grad, factor, numbers[factor])
+
+
+def _scaled(grad: Tensor, factor: Tensor, number: float, out: Tensor | None) -> Tensor:
+    return grad if number == 1 else torch.mul(grad, factor, out=out)
+
+
 class InPlaceKernel(Kernel):
     """Runs the lowered graph on each piece. For leaves it reads the table, as only a CPU may."""
 
     def __init__(self, spec: KernelSpec, batch_size: int) -> None:
         super().__init__(spec, batch_size)
         self._by_dtype: dict[torch.dtype, _Lowered] = {}  # By the dtype of the gradients.
+        # Where the flag in this column is off, a leaf adds nothing to the sums.
+        self._on = spec.stages[-1].on if "sums" in spec.returns else None
 
     def _lowered_for(self, piece: Piece, table: Tensor) -> _Lowered:
         if piece.grad.dtype not in self._by_dtype:
@@ -138,7 +156,8 @@ class InPlaceKernel(Kernel):
             (*piece.operands(keys)[1:], *lowered.constants, *own)
             for piece, own in zip(pieces, memory, strict=True)
         ]
-        rows = [piece.row for piece in pieces]
+        rows, ends = [piece.row for piece in pieces], itertools.accumulate(sizes, initial=0)
+        parts = list(itertools.starmap(slice, itertools.pairwise(ends)))
         # The graph of a kernel that draws holds only for whole rows.
         tails = [i for i, piece in enumerate(pieces) if START in keys and piece.param.ndim == 1]
         for i in tails:
@@ -148,8 +167,8 @@ class InPlaceKernel(Kernel):
             functions = self._with_scalars(lowered, table, rows)
             for i in tails:
                 functions[i] = lambda *piece: run_kernel(self.spec, table, Piece(*piece))
-            ready = zip(functions, grads, others, strict=True)
-            return [functools.partial(_call_all, list(itertools.islice(ready, n))) for n in sizes]
+            ready = list(zip(functions, grads, others, strict=True))
+            return [functools.partial(_call_all, ready[part]) for part in parts]
 
         return calls
 
@@ -157,23 +176,22 @@ class InPlaceKernel(Kernel):
         self, lowered: _Lowered, table: Tensor, rows: Sequence[int]
     ) -> list[Callable[..., Result]]:
         """For each row, the lowered function with its scalars. Most rows have the same ones."""
-        spec = self.spec
-        on = spec.stages[-1].on if "sums" in spec.returns else None
-        if not lowered.reads_scalars and on is None:
+        if not lowered.reads_scalars and self._on is None:
             return [functools.partial(lowered.function, *[None] * 2 * table.shape[-1])] * len(rows)
-
-        def with_row(row: Tensor, numbers: Sequence[float]) -> Callable[..., Result]:
-            if on is not None and not numbers[on] > 0:
-                return lambda *_: Result(sums=[row.new_zeros(())] * spec.sum_count)
-            return functools.partial(lowered.function, *row.unbind(), *numbers)
-
         by_leaf = table.tolist()
         if table.ndim == 1:
-            return [with_row(table, by_leaf)] * len(rows)
+            return [self._with_row(lowered, table, by_leaf)] * len(rows)
         numbers = [tuple(by_leaf[row]) for row in rows]
         distinct = dict(zip(numbers, rows, strict=True))
-        functions = {own: with_row(table[row], own) for own, row in distinct.items()}
+        functions = {own: self._with_row(lowered, table[row], own) for own, row in distinct.items()}
         return list(map(functions.__getitem__, numbers))
+
+    def _with_row(
+        self, lowered: _Lowered, row: Tensor, numbers: Sequence[float]
+    ) -> Callable[..., Result]:
+        if self._on is not None and not numbers[self._on] > 0:
+            return lambda *_: Result(sums=[row.new_zeros(())] * self.spec.sum_count)
+        return functools.partial(lowered.function, *row.unbind(), *numbers)
 
     def _temporaries(
         self, lowered: _Lowered, batches: Sequence[Batch], buffers: Buffers | None
@@ -211,7 +229,7 @@ def _total(terms: Tensor, squared: bool, dtype: torch.dtype) -> Tensor:
     """The sum of the terms, or of their squares without a temporary."""
     if not squared:
         return terms.sum().to(dtype)
-    size, flat = terms.numel(), terms.ravel()
+    size, flat = terms.numel(), terms if terms.ndim == 1 else terms.ravel()
     if size > _SUMMED_AT_ONCE:
         if size % _NORM_ROW:
             return (flat * flat).sum()

@@ -143,9 +143,9 @@ def reformatted(
             and _has_shape(codes, spec.shape)
             and _has_shape(scales, int8_blocks.scales_shape(spec.shape))
         ):
-            stored = entry.pop(key + CODES), entry.pop(key + SCALES)
+            codes, scales = entry.pop(key + CODES), entry.pop(key + SCALES)
             if key not in entry:  # Codes that only repeat the values may be sharded within a block.
-                entry[key] = expanded(*stored)
+                entry[key] = expanded(codes, scales)
     return entry
 
 

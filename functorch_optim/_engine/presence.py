@@ -89,8 +89,8 @@ class Presence:
         if places is not None:
             return places, {bundle: slicer(grads) for bundle, slicer in self._slicers.items()}
         pieces = {bundle: self._pieces(bundle, grads) for bundle in self._layout.bundles}
-        slices = {b: [piece.grad for piece in filter(None, own)] for b, own in pieces.items()}
-        self._slicers = {bundle: self._slicer(bundle, grads, own) for bundle, own in slices.items()}
+        present = {bundle: list(filter(None, own)) for bundle, own in pieces.items()}
+        self._slicers = {b: self._slicer(b, grads, own) for b, own in present.items()}
         for bundle in self._layout.perturbed():
             if saved is not None and not bundle.packed:
                 pieces[bundle] = [
@@ -99,7 +99,7 @@ class Presence:
                 ]
         places = {bundle: [piece and piece[1:] for piece in own] for bundle, own in pieces.items()}
         self._places[saved is None] = places
-        return places, dict(slices)
+        return places, {b: [piece.grad for piece in own] for b, own in present.items()}
 
     def _pieces(self, bundle: Bundle, grads: Grads) -> list[Piece | None]:
         pieces = bundle.pieces(grads, None if self.complete else self.stepped)
@@ -109,19 +109,20 @@ class Presence:
         return [piece if pack in self.packs else None for pack, piece in pairs]
 
     def _slicer(
-        self, bundle: Bundle, grads: Grads, slices: list[Tensor]
+        self, bundle: Bundle, grads: Grads, pieces: list[Piece]
     ) -> Callable[[Grads], Sequence[Tensor]]:
-        """A function that makes slices like these from other gradients."""
+        """A function that slices other gradients as these pieces have them."""
+        slices = [piece.grad for piece in pieces]
         if bundle.packed:
             return lambda grads: slices
         leaves = [leaf for leaf in bundle.leaves if grads[leaf] is not None]
         whole: list[Any] = [grads[leaf] for leaf in leaves]
         if len(whole) != len(slices) or not all(map(_is_reshaped, whole, slices)):
             return functools.partial(_slices, bundle)
-        shapes = [own.shape for own in slices]
-        if shapes == [own.shape for own in whole]:
+        if [own.shape for own in slices] == [own.shape for own in whole]:
             return lambda grads: list(map(grads.__getitem__, leaves))  # type: ignore[arg-type]
-        return lambda grads: list(map(Tensor.view, map(grads.__getitem__, leaves), shapes))  # type: ignore[arg-type]
+        like = [piece.param for piece in pieces]  # `view` takes four times as long to read a shape.
+        return lambda grads: list(map(Tensor.view_as, map(grads.__getitem__, leaves), like))  # type: ignore[arg-type]
 
 
 def _slices(bundle: Bundle, grads: Grads) -> list[Tensor]:

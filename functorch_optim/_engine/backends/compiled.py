@@ -71,9 +71,10 @@ class _SideBySide(Kernel):
 
     def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
         prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
+        lengths = list(map(len, table.split(self._width)))
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
-            parts, rest = torch.split(table, self._width), iter(grads)
+            parts, rest = table.split_with_sizes(lengths), iter(grads)
             made: list[Call] = []
             for function, part, places, others in prepared:
                 operands = others.copy()

@@ -85,11 +85,16 @@ class _LikeTorch(_adapter.Optimizer):
         options = {key: value for key, value in call.arguments.items() if key != "params"}
         _refuse_differentiable(type(self).__name__, options)
         tx = type(self)._build(**{k: v for k, v in options.items() if k not in _WITHOUT_EFFECT})
-        super().__init__(params, tx, **own)
         shown = {key: options[key] for key in (*_WITHOUT_EFFECT, _DECOUPLED) if key in options}
         shown |= {_DECOUPLED: True} if isinstance(self, AdamW) else {}
-        for values in (self.defaults, *self.param_groups):
-            values.update({**shown, **values})
+        if own.get("module") is None and isinstance(params, torch.nn.Module):
+            own["module"] = params
+        # If the groups got these keys later, the first step would have to plan the chain again.
+        groups = [
+            shown | group if isinstance(group, dict) else group for group in _as_given(params)
+        ]
+        super().__init__(groups, tx, **own)
+        self.defaults.update(shown | self.defaults)
 
 
 class SGD(_LikeTorch, torch.optim.SGD, chain=_sgd):

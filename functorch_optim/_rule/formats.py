@@ -16,7 +16,8 @@ from .specs import Specs, StateSpec
 
 # Other keys than torch's, so that no tool takes the codes for the values.
 CODES, SCALES = "_codes", "_scales"
-_SLICE = 1 << 20  # outside a step, this many values are converted at a time
+# Outside a step, this many values are converted at a time. Each needs 40 bytes of temporaries.
+_SLICE = 1 << 19
 
 
 class Format(NamedTuple):

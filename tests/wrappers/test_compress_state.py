@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import functorch_optim as fo
+from benchmarks.six_bytes import eager_peak
 from functorch_optim.testing import check_transformation
 
 from ..catalogue import OPTIMIZERS, in_six_bytes, runnable
@@ -61,6 +62,11 @@ def test_bytes_a_value(build, dtype, most):
     optimizer.step()
     held = optree.tree_leaves(optimizer.state_dict()["state"])
     assert sum(t.nbytes for t in held) <= most * sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.slow
+def test_uncompiled_int8_peaks_below_three_bytes_a_value_with_its_state():
+    assert 2.1 < eager_peak("cpu") <= 3
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,8 +23,8 @@ def cold_and_warm(workload: str, device: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps its precompiled header under the temporary folder, whatever its cache is.
         empty = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder}
-        cold, warm = (float(subprocess.check_output(command, env=empty)) for _ in range(2))
-    return cold, warm
+        cold, *warm = (float(subprocess.check_output(command, env=empty)) for _ in range(4))
+    return cold, statistics.median(warm)
 
 
 if __name__ == "__main__":

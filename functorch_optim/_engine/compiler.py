@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from .._compat.inductor import caching_by_processor
 from .._compat.torch_private import inductor, inductor_options, symbolic_inputs
 from .._rule.numerics import lerp_by_products
 from .._rule.tracing import Tracer, aten, in_isolation, subgraph
@@ -137,7 +138,8 @@ class Compiled:
                 raise
             return None
         try:
-            function, accepts = inductor(graph, inputs, self._options)
+            with caching_by_processor():
+                function, accepts = inductor(graph, inputs, self._options)
         except Exception as error:
             cause = " ".join(str(error).strip().splitlines()[:2])
             raise RuntimeError(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._compat.inductor import computed_once
+from .._compat.inductor import computed_once, in_short_vectors
 from .._compat.torch_private import inside_func_transform, is_traced
 from .._rule.formats import SCALES, Format
 from .._rule.formula import LeafFormula
@@ -315,7 +315,10 @@ def _positions(spec: KernelSpec, piece: Piece) -> Positions:
     start, like = piece.state[START], piece.grad
     keeps_state = "state" in spec.returns | spec.writes
     if like.ndim != 2 or not like.numel():
-        return Positions(positions_in(like) + start[0], None, keeps_state)
+        numbers = positions_in(like) + start[0]
+        return Positions(
+            in_short_vectors(numbers) if like.ndim == 1 else numbers, None, keeps_state
+        )
     # Rows and columns are numbered apart, as Inductor fills a vector with a range one at a time.
     if start.ndim == 1:
         start = computed_once(positions_in(like[:, :1]) * like.shape[1] + start[0])

@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._compat.inductor import computed_once
+from .._compat.inductor import computed_once, in_short_vectors
 from .._compat.stacks import bitcast
 from .random_bits import BITS
 
@@ -60,6 +60,7 @@ def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     mantissa = (header >> _LAYOUT) & 7
     dropped, last_size = _FRACTION - mantissa, 255 - ((header >> 24) & 128)
     word = in_blocks(codes).float().int() << dropped  # Inductor widens to int32 one at a time.
+    word = in_short_vectors(word)
     spread = _floats((word & ((last_size << dropped) | (header & _SIGN))) + _ONE)
     # Subnormal codes have no leading 1, so this stretches their sizes from [1, 2) to [0, 2).
     spread = spread + torch.sub(spread.clamp(-2, 2), spread.sign(), alpha=2)

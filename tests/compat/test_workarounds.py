@@ -2,9 +2,11 @@
 
 import pickle
 import pickletools
+import uuid
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -12,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import functorch_optim as fo
 from functorch_optim._compat.callers import called_by_zero
 from functorch_optim._compat.dummy_step import is_dummy_step
-from functorch_optim._compat.inductor import computed_once
+from functorch_optim._compat.inductor import computed_once, in_short_vectors
 from functorch_optim._compat.late_binding import EarlyBound
 from functorch_optim._compat.raw_copy import copy_bytes, memory_of
 from functorch_optim._compat.stacks import past_vmap
@@ -59,6 +61,31 @@ def test_compiled_a_rows_arithmetic_leaves_the_loop_over_its_elements():
 
     stored = "empty_strided_cpu((32, 1)"
     assert stored in code(computed_once) and stored not in code(lambda rows: rows)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_compiled_a_loop_over_bf16_converts_integers_a_register_at_a_time():
+    def code(kept):
+        function = torch.compile(lambda x, bits: x * kept(bits >> 3).float(), dynamic=False)
+        operands = torch.ones(4096, dtype=torch.bfloat16), torch.ones(4096, dtype=torch.int32)
+        return run_and_get_code(function, *operands)[1][0]
+
+    one_by_one, short = "convert<float,2,int32_t,2>", code(in_short_vectors)
+    assert one_by_one in code(lambda bits: bits) and one_by_one not in short
+    assert short.count("= empty_strided_cpu(") == 1
+
+
+@pytest.mark.slow
+def test_compiled_code_is_not_taken_from_the_cache_of_a_processor_with_other_vectors(monkeypatch):
+    def hits(vectors):
+        monkeypatch.setattr("functorch_optim._compat.inductor._VECTORS", vectors)
+        before, w = counters["inductor"]["fxgraph_cache_hit"], torch.ones(40)
+        fo.make_step(tx := fo.sgd(0.5), compile=True)(torch.ones(40), tx.init(w), w)
+        return counters["inductor"]["fxgraph_cache_hit"] - before
+
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
+        assert list(map(hits, ["AVX512", "AVX2", "AVX512"])) == [0, 0, 1]
 
 
 def _step_of_an_iteration(x):

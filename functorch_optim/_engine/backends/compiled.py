@@ -71,7 +71,7 @@ class _SideBySide(Kernel):
 
     def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
         prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
-        lengths = list(map(len, table.split(self._width)))
+        lengths = list(map(len, torch.split(table, self._width)))
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
             parts, rest = table.split_with_sizes(lengths), iter(grads)

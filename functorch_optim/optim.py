@@ -19,6 +19,7 @@ from ._adapter.classes import own_keywords as _own_keywords
 from ._adapter.classes import with_own_arguments as _with_own_arguments
 from ._adapter.decay_placement import DECOUPLED as _DECOUPLED
 from ._adapter.groups import as_given as _as_given
+from ._adapter.groups import module_of as _module_of
 from ._adapter.iterations import iterate as _iterate
 from ._adapter.reader import refuse_differentiable as _refuse_differentiable
 from ._adapter.ungrouped import params_of as _params_of
@@ -87,8 +88,7 @@ class _LikeTorch(_adapter.Optimizer):
         tx = type(self)._build(**{k: v for k, v in options.items() if k not in _WITHOUT_EFFECT})
         shown = {key: options[key] for key in (*_WITHOUT_EFFECT, _DECOUPLED) if key in options}
         shown |= {_DECOUPLED: True} if isinstance(self, AdamW) else {}
-        if own.get("module") is None and isinstance(params, torch.nn.Module):
-            own["module"] = params
+        own["module"] = _module_of(params, own.get("module"))
         # If the groups got these keys later, the first step would have to plan the chain again.
         groups = [
             shown | group if isinstance(group, dict) else group for group in _as_given(params)
@@ -188,7 +188,7 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
         compile: bool = False,
         module: torch.nn.Module | None = None,
     ) -> None:
-        module = params if module is None and isinstance(params, torch.nn.Module) else module
+        module = _module_of(params, module)
         groups = _as_given(params)
         given = _only_group(groups)
         options = {

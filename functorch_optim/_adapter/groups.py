@@ -35,6 +35,11 @@ def as_given(params: Any) -> list[ParamGroup]:
     return items if isinstance(items[0], dict) else [{"params": items}]
 
 
+def module_of(params: Any, module: nn.Module | None) -> nn.Module | None:
+    """The model, from the constructor's `module` or else from its first argument."""
+    return params if module is None and isinstance(params, nn.Module) else module
+
+
 def with_names(group: ParamGroup, aliases: Names, earlier: Sequence[ParamGroup]) -> ParamGroup:
     """A copy of the group, its parameters in a list and named wherever the others are."""
     if not isinstance(group, dict):

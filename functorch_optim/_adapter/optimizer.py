@@ -19,7 +19,7 @@ from .._trees.shards import has_other_ranks
 from .adding import add_groups
 from .checkpoint import LoadReport
 from .evaluation import add_training_weights, require_train_mode, set_mode
-from .groups import as_given
+from .groups import as_given, module_of
 from .in_backward import BackwardSteps, check_chain, refuse_lightnings_clip, take_over
 from .replay import MicroBatches
 from .saving import Load, completed
@@ -74,8 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         require_transformation("Optimizer", tx)
         if checked("step_in_backward", step_in_backward, Field(bool)):
             check_chain(tx)
-        module = params if module is None and isinstance(params, nn.Module) else module
-        self._adapter = AdapterState(tx, module, compile)
+        self._adapter = AdapterState(tx, module_of(params, module), compile)
         self._adapter.torch_keys = self._torch_keys
         self._passes = Passes(self._adapter)
         # The base class adds groups one at a time, but patterns must see all of them at once.

@@ -16,7 +16,7 @@ from .specs import Specs, StateSpec
 
 # Other keys than torch's, so that no tool takes the codes for the values.
 CODES, SCALES = "_codes", "_scales"
-# Outside a step, this many values are converted at a time. Each needs 40 bytes of temporaries.
+# Outside a step, this many values are converted at a time, which bounds the temporaries.
 _SLICE = 1 << 19
 
 

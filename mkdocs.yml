@@ -28,6 +28,7 @@ plugins:
 nav:
   - index.md
   - Manual:
+      - tutorial.md
       - running.md
       - from-torch.md
       - from-optax.md
@@ -52,6 +53,7 @@ nav:
       - upgrading.md
   - Reference:
       - reference/running.md
+      - reference/derivatives.md
       - reference/optimizers.md
       - reference/stages.md
       - reference/selecting.md

@@ -11,6 +11,8 @@ import torch
 import functorch_optim as fo
 
 from . import (
+    by_hand,
+    derivatives,
     end_to_end,
     fine_tuning,
     lbfgs,
@@ -168,6 +170,26 @@ def sparse_table(options: argparse.Namespace) -> None:
     line("SparseAdam, 100 small tables", "1,000 of them", *cells(tenfold))
 
 
+def by_hand_table(options: argparse.Namespace) -> None:
+    table("The pure update", "workload", "peer", "speed-up", "ours, ms", "peer, ms")
+    workloads = [name for name in options.workloads if name != "gpt2"]
+    for workload, peer, ratio in by_hand.compared(workloads, options.device, options.seconds):
+        line(workload, peer, *cells(ratio))
+
+
+def derivatives_table(options: argparse.Namespace) -> None:
+    columns = "way", "steps", "tensors, MB", "process, MB", "seconds"
+    table("A derivative through Adam on 1 MB of weights", *columns)
+    for way, steps in derivatives.WAYS:
+        live, _ = derivatives.megabytes_and_seconds(way, steps, is_live=True)
+        megabytes, seconds = derivatives.megabytes_and_seconds(way, steps, is_live=False)
+        line(way, steps, f"{live:.0f}", f"{megabytes:.0f}", f"{seconds:.2f}")
+    columns = "problem", "solver", "relative gap", "speed-up", "ours, ms", "TorchOpt, ms"
+    table("An implicit derivative", *columns)
+    for name, solver, gap, ratio in derivatives.against_torchopt(options.device, options.seconds):
+        line(name, solver, f"{gap:.0e}", *cells(ratio))
+
+
 PARTS = {
     "speed": speed_table,
     "twins": twins_table,
@@ -182,6 +204,8 @@ PARTS = {
     "shootout": shootout_table,
     "lbfgs": lbfgs_table,
     "sparse": sparse_table,
+    "by-hand": by_hand_table,
+    "derivatives": derivatives_table,
 }
 
 

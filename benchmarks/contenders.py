@@ -146,6 +146,15 @@ def torchopt(problem: Problem, inplace: bool) -> Step:
     return step
 
 
+def optax_chain(params: dict[str, Any]) -> Any:
+    import optax
+
+    mask = {name: w.ndim >= 2 for name, w in params.items()}
+    return optax.chain(
+        optax.clip_by_global_norm(MAX_NORM), optax.adamw(LR, weight_decay=DECAY, mask=mask)
+    )
+
+
 def optax(problem: Problem) -> Step:
     import jax
     import optax
@@ -155,10 +164,7 @@ def optax(problem: Problem) -> Step:
         {name: jax.device_put(x.cpu().numpy().copy(), device) for name, x in tree.items()}
         for tree in (problem.weights, problem.grads)
     )
-    mask = {name: w.ndim >= 2 for name, w in params.items()}
-    tx = optax.chain(
-        optax.clip_by_global_norm(MAX_NORM), optax.adamw(LR, weight_decay=DECAY, mask=mask)
-    )
+    tx = optax_chain(params)
     state = tx.init(params)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))

@@ -9,6 +9,11 @@ from ._adapter.classes import optimizer_class
 from ._adapter.optimizer import Optimizer
 from ._compat import hydra as _hydra
 from ._compat import old_names as _old_names
+from ._compat import optax_keywords as _optax_keywords
+from ._derivatives.implicit import custom_fixed_point, custom_root
+from ._derivatives.linear import solve_cg, solve_gmres, solve_neumann
+from ._derivatives.minimize import minimize
+from ._derivatives.unroll import unroll
 from ._engine.describe import describe
 from ._engine.step import make_step
 from ._plan.tree_rule import TreeRule
@@ -70,6 +75,7 @@ from ._transforms.muon import muon, muon_with_adamw, scale_by_muon
 from ._transforms.nadam import nadam, scale_by_nadam
 from ._transforms.noise import add_noise
 from ._transforms.novograd import novograd, scale_by_novograd
+from ._transforms.optimistic import optimistic_adam, scale_by_optimistic_gradient
 from ._transforms.plateau import reduce_on_plateau
 from ._transforms.polyak import polyak_sgd, scale_by_polyak
 from ._transforms.privacy import differentially_private_aggregate, dpsgd
@@ -88,6 +94,7 @@ from ._transforms.schedule_free import (
 )
 from ._transforms.sign import scale_by_sign, sign_sgd
 from ._transforms.soap import scale_by_soap, soap
+from ._transforms.sophia import scale_by_sophia, sophia
 from ._transforms.sparse_adam import scale_by_sparse_adam, sparse_adam
 from ._transforms.stateless import identity, set_to_zero, stateless, stateless_with_tree_map
 from ._transforms.tracking import track_norms
@@ -156,6 +163,8 @@ __all__ = [
     "constant_schedule",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
+    "custom_fixed_point",
+    "custom_root",
     "describe",
     "detach",
     "differentially_private_aggregate",
@@ -189,12 +198,14 @@ __all__ = [
     "masked",
     "metrics",
     "min_ndim",
+    "minimize",
     "multi_steps",
     "muon",
     "muon_with_adamw",
     "nadam",
     "named",
     "novograd",
+    "optimistic_adam",
     "optimizer_class",
     "partition",
     "periodic_update",
@@ -229,6 +240,7 @@ __all__ = [
     "scale_by_muon",
     "scale_by_nadam",
     "scale_by_novograd",
+    "scale_by_optimistic_gradient",
     "scale_by_polyak",
     "scale_by_prodigy",
     "scale_by_radam",
@@ -240,6 +252,7 @@ __all__ = [
     "scale_by_schedule_free_sgd",
     "scale_by_sign",
     "scale_by_soap",
+    "scale_by_sophia",
     "scale_by_sparse_adam",
     "scale_by_trust_ratio",
     "scale_by_yogi",
@@ -251,6 +264,10 @@ __all__ = [
     "sgdr_schedule",
     "sign_sgd",
     "soap",
+    "solve_cg",
+    "solve_gmres",
+    "solve_neumann",
+    "sophia",
     "sparse_adam",
     "state_dict",
     "stateless",
@@ -259,6 +276,7 @@ __all__ = [
     "times",
     "trace",
     "track_norms",
+    "unroll",
     "value_and_grad_from_state",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
@@ -270,6 +288,7 @@ __all__ = [
     "zero_nans",
 ]
 
+_optax_keywords.check_keywords_in(globals(), GradientTransformation)
 _old_names.publish(globals())
 _old_names.publish(vars(_pinned))
 _old_names.keep_old_paths()

@@ -3,10 +3,12 @@
 Leaves pair by name. A result has the containers of the first tree, and keeps its `None`s.
 """
 
+import builtins
 import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,20 +16,43 @@ from torch import Tensor
 from ._rule.numerics import promote
 from ._step.updates import global_norm
 from ._trees.mapping import map_leaves, selected
+from ._trees.pairs import is_inexact
 from ._trees.structure import SameTree, Tree, flatten, map_tensors
 
 __all__ = [
     "add",
     "add_scale",
     "cast",
+    "div",
+    "full_like",
+    "map",
+    "mul",
     "norm",
+    "ones_like",
     "random_like",
     "scale",
+    "size",
     "sub",
+    "sum",
     "vdot",
     "where",
     "zeros_like",
 ]
+
+
+def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`f` of each leaf and of its namesakes in the other trees, like `jax.tree.map`.
+
+    Args:
+        f: A function of one tensor from each tree.
+        tree: A tree.
+        *rest: Trees with the same names.
+
+    Examples:
+        >>> fo.tree.map(torch.maximum, {"w": torch.tensor([1, 4])}, {"w": torch.tensor([3, 2])})
+        {'w': tensor([3, 4])}
+    """
+    return map_leaves(f, tree, *rest)
 
 
 def add(tree_x: SameTree, tree_y: Tree, *other_trees: Tree) -> SameTree:
@@ -42,7 +67,9 @@ def add(tree_x: SameTree, tree_y: Tree, *other_trees: Tree) -> SameTree:
         >>> fo.tree.add({"w": torch.ones(2)}, {"w": torch.ones(2)})
         {'w': tensor([2., 2.])}
     """
-    total: SameTree = map_leaves(lambda x, *rest: sum(rest, x), tree_x, tree_y, *other_trees)
+    total: SameTree = map_leaves(
+        lambda x, *rest: builtins.sum(rest, x), tree_x, tree_y, *other_trees
+    )
     return total
 
 
@@ -55,6 +82,28 @@ def sub(tree_x: SameTree, tree_y: Tree) -> SameTree:
     """
     difference: SameTree = map_leaves(operator.sub, tree_x, tree_y)
     return difference
+
+
+def mul(tree_x: SameTree, tree_y: Tree) -> SameTree:
+    """`x * y`
+
+    Args:
+        tree_x: A tree.
+        tree_y: A tree with the same names.
+    """
+    product: SameTree = map_leaves(operator.mul, tree_x, tree_y)
+    return product
+
+
+def div(tree_x: SameTree, tree_y: Tree) -> SameTree:
+    """`x / y`
+
+    Args:
+        tree_x: A tree.
+        tree_y: A tree with the same names.
+    """
+    quotient: SameTree = map_leaves(operator.truediv, tree_x, tree_y)
+    return quotient
 
 
 def scale(scalar: complex | Tensor, tree: SameTree) -> SameTree:
@@ -77,6 +126,29 @@ def add_scale(tree_x: SameTree, scalar: complex | Tensor, tree_y: Tree) -> SameT
     """
     total: SameTree = map_leaves(lambda x, y: x + scalar * y, tree_x, tree_y)
     return total
+
+
+def sum(tree: Tree) -> Tensor:
+    """The sum of all elements. Floats are added in at least float32.
+
+    Args:
+        tree: A tree.
+
+    Examples:
+        >>> fo.tree.sum([torch.ones(2), {"b": torch.tensor(3.0)}])
+        tensor(5.)
+    """
+    leaves = flatten(tree).values
+    return _reduced(torch.add, [(promote(x) if is_inexact(x) else x).sum() for x in leaves])
+
+
+def size(tree: Tree) -> int:
+    """The number of all elements.
+
+    Args:
+        tree: A tree.
+    """
+    return builtins.sum([int(x.numel()) for x in flatten(tree).values])
 
 
 def vdot(tree_x: Tree, tree_y: Tree) -> Tensor:
@@ -131,6 +203,31 @@ def zeros_like(tree: SameTree, dtype: torch.dtype | None = None) -> SameTree:
         dtype: By default, each leaf's own.
     """
     return map_tensors(lambda x: torch.zeros_like(x, dtype=dtype), tree)
+
+
+def ones_like(tree: SameTree, dtype: torch.dtype | None = None) -> SameTree:
+    """Ones in the shapes of a tree.
+
+    Args:
+        tree: A tree.
+        dtype: By default, each leaf's own.
+    """
+    return full_like(tree, 1, dtype)
+
+
+def full_like(
+    tree: SameTree, fill_value: complex | Tensor, dtype: torch.dtype | None = None
+) -> SameTree:
+    """One value in the shapes of a tree.
+
+    Args:
+        tree: A tree.
+        fill_value: A number, or a 0-d tensor, which a derivative then reaches.
+        dtype: By default, each leaf's own.
+    """
+    if not isinstance(fill_value, Tensor):
+        return map_tensors(lambda x: torch.full_like(x, fill_value, dtype=dtype), tree)
+    return map_tensors(lambda x: x + fill_value.to(x), zeros_like(tree, dtype))
 
 
 def random_like(

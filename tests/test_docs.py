@@ -29,7 +29,13 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "tutorial"))  # It compiles.
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+    ids=lambda p: p.name,
 )
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 @pytest.mark.filterwarnings("ignore:.*LeafSpec.*:FutureWarning", "ignore:.*pin_memory")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,36 @@ from .ungrouped import params_of
 from .unlisted import Entries, LeafForm, Record, Unlisted, leaf_forms, listed
 
 
+class StoredState(NamedTuple):
+    """An optimizer's state as a plan needs it."""
+
+    found: dict[Address, Tensor]  # Each tensor, or its first value if the optimizer has none.
+    held: list[dict[str, Any]]  # All that the optimizer has for each parameter.
+    tree: dict[str, Any]  # All that it has for the whole tree.
+    tree_keys: set[str]
+    anchors: list[Mapping[str, str | None]]  # Each leaf's unlisted keys.
+    plain: PlainStates | None
+
+
+def stored_state(optimizer: torch.optim.Optimizer, plan: Plan, unlisted: Unlisted) -> StoredState:
+    """Read the state, and change nothing."""
+    groups, state = optimizer.param_groups, optimizer.state
+    plain, plain_firsts = PlainStates.first(plan) if plan.plain else (None, {})
+    tree_keys = {*plan.tree_scalars, *(plain.shared_keys if plain else ())}
+    held = [
+        {key: tensor for key, (tensor, _) in record.items()} | listed(state.get(param))
+        for param, record in zip(params_of(groups), unlisted.records(groups, state), strict=True)
+    ]
+    held = [plan.in_own_formats(i, own) if own else own for i, own in enumerate(held)]
+    given = {key: own[key] for own in reversed(held) for key in tree_keys & own.keys()}
+    tree = unlisted.tree_for(state) | given
+    for key in orphaned_tree_keys(plan, held):
+        tree.pop(key, None)
+    forms = leaf_forms(plan)
+    found = _found(plan, forms, held, tree, plain_firsts)
+    return StoredState(found, held, tree, tree_keys, [form.unlisted for form in forms], plain)
+
+
 class Binding:
     """Making one creates the missing state, and moves all of it to where the engine steps it.
 
@@ -31,21 +61,7 @@ class Binding:
     ) -> None:
         groups, state, addresses = optimizer.param_groups, optimizer.state, engine.storage.addresses
         params, records = params_of(groups), unlisted.records(groups, state)
-        self.plain: PlainStates | None
-        self.plain, plain_firsts = PlainStates.first(plan) if plan.plain else (None, {})
-        tree_keys = {*plan.tree_scalars, *(self.plain.shared_keys if self.plain else ())}
-        held = [
-            {key: tensor for key, (tensor, _) in record.items()} | listed(state.get(param))
-            for param, record in zip(params, records, strict=True)
-        ]
-        held = [plan.in_own_formats(i, own) if own else own for i, own in enumerate(held)]
-        given = {key: own[key] for own in reversed(held) for key in tree_keys & own.keys()}
-        tree = unlisted.tree_for(state) | given
-        for key in orphaned_tree_keys(plan, held):
-            tree.pop(key, None)
-        forms = leaf_forms(plan)
-        anchors = [form.unlisted for form in forms]
-        found = _found(plan, forms, held, tree, plain_firsts)
+        found, held, tree, tree_keys, anchors, self.plain = stored_state(optimizer, plan, unlisted)
         buffers = engine.bind(params, [found[address] for address in addresses])
         taken, stepped = set(map(id, params)), bool(state or tree)
         shared: tuple[list[Tensor], list[Tensor]] = [], []

@@ -74,7 +74,7 @@ def _values(stage: Stage, key: str, leaf: int | None) -> dict[int | None, Value]
 
 def is_masked(stage: Stage, key: str, leaf: int) -> bool:
     values = _values(stage, key, leaf).values()
-    return leaf not in stage.members or all(value.leaf_scale == 0 for value in values)
+    return leaf not in stage.members or all(value.rank == 0 for value in values)
 
 
 def is_scheduled(stage: Stage, key: str, leaf: int) -> bool:

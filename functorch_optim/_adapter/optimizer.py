@@ -14,7 +14,7 @@ from .._compat.torch_private import is_profiled, with_step_hooks
 from .._plan.order import warn_if_climbing
 from .._plan.plan import Plan
 from .._rule.fields import Field, checked
-from .._rule.transformation import GradientTransformation, require_transformation
+from .._rule.transformation import GradientTransformation, State, require_transformation
 from .._trees.shards import has_other_ranks
 from .adding import add_groups
 from .checkpoint import LoadReport
@@ -24,6 +24,7 @@ from .in_backward import BackwardSteps, check_chain, refuse_lightnings_clip, tak
 from .replay import MicroBatches
 from .saving import Load, completed
 from .second_pass import NO_SECOND_GRADIENT, Passes
+from .snapshot import pure_copy
 from .state import PER_EXAMPLE, AdapterState
 from .ungrouped import params_of
 
@@ -171,6 +172,26 @@ class Optimizer(torch.optim.Optimizer):
     def metrics(self) -> dict[str, Tensor]:
         """What `fo.metrics` gives. With several groups, each rate is `lr/<name or index>`."""
         return self._adapter.metrics(self)
+
+    def functional(self) -> tuple[GradientTransformation, dict[str, Tensor], State]:
+        """A pure copy, `(tx, params, state)`, from which to look ahead and to differentiate.
+
+        `tx` has the groups' present values, and `params` is a dict by name. Nothing is shared with
+        this optimizer, and a step of the copy gives what its own next step would.
+
+        Examples:
+            >>> optimizer = fo.Optimizer(torch.nn.Linear(1, 1, bias=False), fo.sgd(0.1))
+            >>> optimizer.param_groups[0]["lr"] = 0.5
+            >>> tx, params, state = optimizer.functional()
+            >>> tx.update({"weight": torch.ones(1, 1)}, state, params)[0]
+            {'weight': tensor([[-0.5000]])}
+        """
+        require_train_mode(self)
+        if self._in_backward is not None:
+            self._in_backward.require_no_open_step("functional()")
+        if self._passes.running or self._passes.trials.running:
+            raise ValueError("The model holds trial weights. Call functional() between steps.")
+        return pure_copy(self, self._adapter)
 
     def eval(self) -> None:
         """Put the weights of `fo.eval_params` into the model, if the chain has such."""

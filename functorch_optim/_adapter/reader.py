@@ -111,7 +111,8 @@ class GroupReader:
         stages = [self._from_groups(stage, groups) for stage in ungrouped.stages]
         self._check_unread(groups)
         self._switched = [group.get(key) for group in groups for key in self._switches]
-        self.plan = plan = Plan(ungrouped.builder, with_decay_as_asked(ungrouped, stages, groups))
+        self.stages = with_decay_as_asked(ungrouped, stages, groups)
+        self.plan = plan = Plan(ungrouped.builder, self.stages)
         self.form = Form(plan.frozen, params)
         plan.leaves.tensors.clear()  # The builder holds this list too.
         self.reports_by_leaf = any(METRICS in key for s in stages for key in s.rule.leaf_scalars)
@@ -204,7 +205,9 @@ class GroupReader:
                 new = Value(_checked(source, given, field))
                 if field.traits.off_at_zero and new.is_zero != old.is_zero:
                     return False
-                structural = field.is_option or field.traits.same_for_all
+                structural = field.is_option or (
+                    field.traits.same_for_all and not self._is_shared(source, now)
+                )
                 is_same = not isinstance(new.given, Tensor) and are_equal(new.given, old.given)
                 if structural and not is_same:
                     return False
@@ -213,6 +216,11 @@ class GroupReader:
             self.plan.table.assign(changed)
         self._seen = now
         return True
+
+    def _is_shared(self, source: Source, now: Sequence[Any]) -> bool:
+        """Whether all groups have one value in this place, as a scheduler may keep them."""
+        pairs = zip(self._sources, now, strict=True)
+        return len({value for other, value in pairs if other[1:] == source[1:]}) == 1
 
     def _has_woken(self, params: Sequence[Tensor]) -> bool:
         return True in [params[i].grad is not None for i in self._idle]

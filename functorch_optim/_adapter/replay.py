@@ -127,7 +127,7 @@ class MicroBatches:
         return results
 
 
-def unsynced(module: nn.Module, wanted: bool) -> contextlib.AbstractContextManager[object]:
+def unsynced(module: nn.Module | None, wanted: bool) -> contextlib.AbstractContextManager[object]:
     """DDP's `no_sync`, which must cover the forward pass too."""
     no_sync = getattr(module, "no_sync", None) if wanted else None
     return contextlib.nullcontext() if no_sync is None else no_sync()

@@ -233,7 +233,7 @@ class AdapterState:
             return {}
         reader, vector, worked_out = self._applied
         plan, rates = reader.plan, {}
-        for i, row in sorted(enumerate(plan.table.rows), key=lambda item: item[1].value.leaf_scale):
+        for i, row in sorted(enumerate(plan.table.rows), key=lambda item: item[1].value.rank):
             if row.value.source and row.value.source.key == "lr" and not row.value.ahead:
                 rates[row.value.source.group] = vector[i]
         for position, own in worked_out.items():

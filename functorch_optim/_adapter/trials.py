@@ -13,11 +13,13 @@ from .._compat.autocast import present_autocast
 from .._compat.torch_private import copy_all
 from .._engine.sharding import mean_across_ranks
 from .._plan.plan import Plan
+from .._rule.numerics import is_differentiated
 from .._rule.objective import LOSS, OBJECTIVE, Objective
 from .._step.asking import as_loss
 from .._step.objective import Grads
 from .._trees.pairs import as_pairs, in_kind_of
 from .accumulation import AccumulationWatch
+from .curvature import differentiable, hessian_products
 from .replay import RandomState, buffers_kept
 from .state import AdapterState
 from .ungrouped import params_of
@@ -108,22 +110,25 @@ class Trials:
         autocast = present_autocast(plan.autocast_types)
 
         def at(point: Grads, with_grads: bool) -> tuple[Tensor, Grads]:
+            if any(x is not None and is_differentiated(x) for x in point):
+                return differentiable(at, hvp, point)
             with autocast():
                 trial = self._trial(params, point, closure)
             return loss_of(trial.result), list(map(as_pairs, trial.grads))
 
+        def hvp(vectors: Grads, point: Grads = ()) -> Grads:
+            with self._at(params, _as_weights(params, point)), autocast():
+                return hessian_products(closure, params, vectors, self._adapter.module)
+
         for param in params:  # the step reads them again, after the trials' backward passes
             param.grad = None if param.grad is None else param.grad.detach().clone()
         grads = [as_pairs(param.grad) for param in params]
-        return {**extras, LOSS: read, OBJECTIVE: Objective(loss, grads, at)}
+        return {**extras, LOSS: read, OBJECTIVE: Objective(loss, grads, at, hvp)}
 
     def _trial(self, params: Sequence[Tensor], point: Grads, closure: Closure) -> _Trial:
-        pairs = enumerate(zip(params, point, strict=False))
-        weights = {i: in_kind_of(p, x).to(p.dtype) for i, (p, x) in pairs if x is not None}
-        assert self._draws is not None
-        with self._moved(params, weights), buffers_kept(self._adapter.module):
-            with self._draws.replayed(), torch.enable_grad():
-                result = closure()
+        weights = _as_weights(params, point)
+        with self._at(params, weights):
+            result = closure()
             # Copies, because a gradient may lie in the weights, or in memory that DDP uses again.
             grads = [p.grad if p.grad is None else p.grad.detach().clone() for p in params]
         if all(grad is None for grad in grads):
@@ -132,6 +137,18 @@ class Trials:
         trial = _Trial(weights, kept, grads)
         self._last = trial if self._keeps else None
         return trial
+
+    @contextlib.contextmanager
+    def _at(self, params: Sequence[Tensor], weights: Mapping[int, Tensor]) -> Iterator[None]:
+        """All that surrounds a further call of the closure."""
+        assert self._draws is not None
+        with (
+            self._moved(params, weights),
+            buffers_kept(self._adapter.module),
+            self._draws.replayed(),
+            torch.enable_grad(),
+        ):
+            yield
 
     @contextlib.contextmanager
     def _moved(self, params: Sequence[Tensor], weights: Mapping[int, Tensor]) -> Iterator[None]:
@@ -155,6 +172,11 @@ class Trials:
             yield
         finally:
             self.abort()
+
+
+def _as_weights(params: Sequence[Tensor], point: Grads) -> dict[int, Tensor]:
+    pairs = enumerate(zip(params, point, strict=False))
+    return {i: in_kind_of(p, x).to(p.dtype) for i, (p, x) in pairs if x is not None}
 
 
 def _ended_on(trial: _Trial, params: Sequence[Tensor]) -> bool:

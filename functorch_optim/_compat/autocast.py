@@ -39,3 +39,14 @@ def present_autocast(types: Iterable[str]) -> Callable[[], contextlib.AbstractCo
     """A function that brings back the autocast of this moment, as a context."""
     dtypes = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
     return lambda: _entered(dtypes)
+
+
+def autocast_as_now(
+    tensors: Iterable[Tensor],
+) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Like `present_autocast` for these tensors' devices, but it also turns off what is off now."""
+    dtypes = {
+        name: torch.get_autocast_dtype(name) if torch.is_autocast_enabled(name) else None
+        for name in autocast_types(tensors)
+    }
+    return lambda: _entered(dtypes)

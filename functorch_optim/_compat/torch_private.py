@@ -26,6 +26,14 @@ def inside_func_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def forward_levels() -> int:
+    """How many forward-mode derivatives are being taken, by `torch.func.jvp` or `dual_level`."""
+    if torch.autograd.forward_ad._current_level < 0:
+        return 0
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return max(1, [each.key() for each in stack].count(torch._C._functorch.TransformType.Jvp))
+
+
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Suspend `torch.func`'s transforms and any tracer, for work that is not theirs."""

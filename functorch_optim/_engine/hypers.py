@@ -32,7 +32,7 @@ class HyperVector:
         self.traced = {
             i: schedules[id(value.given)]
             for i, (value, *_) in enumerate(plan.table.rows)
-            if value.scheduled and is_number(value.factor) and schedules[id(value.given)].graph
+            if value.scheduled and value.has_plain_factors and schedules[id(value.given)].graph
         }
         self._places = [
             {name: at if isinstance(at, int) else self._indices(at) for name, at in own.items()}
@@ -53,7 +53,7 @@ class HyperVector:
     def _upload(self) -> None:
         numbers: list[float | None] = [  # `None` stands for a tensor or a schedule.
             value.scaled(value.given)
-            if is_number(value.given) and is_number(value.factor)
+            if is_number(value.given) and value.has_plain_factors
             else None
             for value, *_ in self._table.rows
         ]

@@ -16,10 +16,9 @@ from .._plan.stage import Stage
 from .._plan.table import Values
 from .._rule.formula import Formula, Way
 from .._rule.graph_analysis import why_not_elementwise
-from .._rule.random_bits import RANDOM_KEY
+from .._rule.overhead import WITHOUT_NUMBERS
 from .._rule.tracing import Tracer, descendants, in_isolation
 from .._step.program import Inputs, Outcome, StageInputs, run
-from .backends.overhead import WITHOUT_NUMBERS
 from .bundles import Bundle
 from .hypers import HyperVector
 from .jobs import JobMaker, Jobs, Mode, as_rows, sums_of
@@ -270,7 +269,7 @@ class Recording:
             self._pass(Worker.write_later, self._jobs_for(stateful, NOTHING, STATE))
         self._advance(bundles, False)
         self._measured.clear()
-        arguments = stage.position, values.get(RANDOM_KEY), on, tree_on
+        arguments = stage.position, dict(values), on, tree_on
         answer = self._pass(Worker.call_plain, *arguments)
         self._by_leaf += answer.values()
         return answer.get("remaining")

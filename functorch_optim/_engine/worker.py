@@ -202,7 +202,7 @@ class Worker:
         return call_scalar_hook(self.layout.plan.stages[position].variants[0], hook, values)
 
     def call_plain(
-        self, position: int, keys: Tensor | None, on: Tensor | None, tree_on: Tensor | None
+        self, position: int, values: Values, on: Tensor | None, tree_on: Tensor | None
     ) -> dict[str, Tensor]:
         """Call plain functions. If they drop some leaves, the answer says which ones remain."""
         plan, context = self.layout.plan, self._context
@@ -219,7 +219,7 @@ class Worker:
         ]
         old_state = self.plain_states.get(stage.plain_key, ())
         returned, state = call_compressed(
-            stage, plan.leaves, given, old_state, params, extras, tree_on, keys
+            stage, plan.leaves, given, old_state, params, extras, tree_on, values
         )
         # These are copies, because the functions may have returned weights, which are to change.
         if context.backup is None and stage.plain_key in self.plain_states:

@@ -85,6 +85,11 @@ class PlanBuilder:
         self._serial += 1
         return self._serial
 
+    def reserve(self, count: int) -> int:
+        """Skip so many serial numbers, and return the one before them."""
+        self._serial += count
+        return self._serial - count
+
     def _select(self, mask: Mask | None) -> Members:
         """Every part of a partition may have the same mask."""
         if torch.compiler.is_compiling() or not isinstance(mask, Selector):

@@ -89,7 +89,11 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
         (earlier, later, "moves the weights off the line that was searched, so the loss may rise"),
         (later, earlier, "may step beyond the constraint"),
     ):
-        if search.needs == "objective" and bound.rule.role == "constraint":
+        if (
+            search.needs == "objective"
+            and search.rule.role != "optimizer"
+            and bound.rule.role == "constraint"
+        ):
             return (
                 f"{later.title} after {earlier.title} {harm}. Drop the search, or write the "
                 f"constraint into the model, as softplus(w) keeps a weight positive.{waiver}"

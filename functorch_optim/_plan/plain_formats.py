@@ -16,10 +16,11 @@ from .._rule.formats import format_for
 from .._rule.graph_analysis import made_from_weights
 from .._rule.hook_tracing import stand_in
 from .._rule.numerics import promote, rounded_at_random, working_dtype
-from .._rule.random_bits import as_int32, element_bits, positions_in, uniform
+from .._rule.objective import SCALARS
+from .._rule.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.tracing import Tracer, Untraceable, trace
 from .._trees.leaves import Leaves
-from .._trees.shards import as_shard_of, first_position, local
+from .._trees.shards import as_shard_of, local
 from .._trees.structure import Flat, Tree, flatten
 from .stage import Stage
 
@@ -128,11 +129,12 @@ def call_compressed(
     params: Sequence[Tensor] | None,
     extras: Mapping[str, Any],
     on: Tensor | None,
-    keys: Tensor | None,
+    scalars: Mapping[str, Tensor],
 ) -> tuple[dict[int, Tensor | None], Tree]:
-    """`PlainFunctions.call` on stored state. `keys` are the leaves' random keys, if it has any."""
+    """`PlainFunctions.call` on stored state. `scalars` are the stage's at this step."""
     assert stage.plain is not None
-    if keys is None:
+    if not stage.stored_as:
+        extras = {**extras, SCALARS: scalars}
         return stage.plain.call(leaves, stage.members, updates, state, params, extras, on)
     leaves, old = leaves._replace(tensors=list(updates)), flatten(state)
     values, stored = list(old.values), []
@@ -148,8 +150,7 @@ def call_compressed(
     values = list(new.values)
     for place, leaf, in_blocks in stored:
         like, shard = updates[leaf], local(values[place], updates[leaf]).float()
-        positions = positions_in(shard) + as_int32(first_position(like))
-        bits = element_bits(positions, keys[leaf].to(shard.device), place + 1)
+        bits = bits_like(like, scalars[RANDOM_KEY][leaf], place + 1)
         if in_blocks:
             value = _packed(shard, bits)
         else:

@@ -38,7 +38,10 @@ class Plan:
     Making one checks the chain against the tree, so a plan that exists can be run.
     """
 
+    is_reused = False  # Whether an earlier pure update has had this plan.
+
     def __init__(self, builder: PlanBuilder, stages: Sequence[Stage]) -> None:
+        self.derived: dict[type, Any] = {}  # Such updates keep here what they work out from it.
         self.leaves, tensors = builder.leaves, builder.leaves.tensors
         self.frozen = tuple([i in builder.frozen for i in range(len(tensors))])
         self.labels = [builder.label(i) for i in range(len(tensors))]
@@ -143,7 +146,7 @@ class Plan:
     def _draws(self, stage: Stage) -> bool:
         kept = self._kept[stage.position].values() if stage.stored_as else ()
         if stage.plain is not None:
-            return bool(stage.stored_as)
+            return bool(stage.stored_as) or stage.rule.needs_uniform
         return stage.rule.needs_uniform or any([each.format is not None for each in kept])
 
     def leaf_streams(self) -> Tensor | None:
@@ -333,6 +336,6 @@ def showing_the_rate(stage: Stage, groups: Sequence[Any]) -> dict[Any, int]:
     rates = stage.values["lr"]
     best: dict[Any, int] = {}
     for i in stage.member_leaves():
-        if groups[i] not in best or rates.of(i).leaf_scale > rates.of(best[groups[i]]).leaf_scale:
+        if groups[i] not in best or rates.of(i).rank > rates.of(best[groups[i]]).rank:
             best[groups[i]] = i
     return best

@@ -66,9 +66,10 @@ def _settled(stage: Stage, position: int, clock: str, trainable: Members, count:
 
 
 def _check_same(stage: Stage, name: str, members: Members) -> None:
-    given = [stage.values[name].of(i).given for i in members]
-    for each in given:
-        if each is not given[0] and (isinstance(each, Tensor) or each != given[0]):
+    # A `TreeRule` has no other way to a leaf's factors either.
+    own = [stage.values[name].of(i)[: 1 if stage.plain is None else 3] for i in members]
+    for each, first in [pair for value in own for pair in zip(value, own[0], strict=True)]:
+        if each is not first and (isinstance(each, Tensor) or each != first):
             raise ValueError(
                 f"{stage.title} uses {stage.group_key(name)!r} for the whole tree, so every group "
                 "must have the same value. Use fo.partition to run it separately on two parts."

@@ -65,7 +65,7 @@ class HyperTable:
                     rows = range(start, len(self.rows))
                     slots[name] = _Slot(rows, own, None if only is None else rows[only])
         self._all_numbers = all(
-            [is_number(r.value.given) and is_number(r.value.factor) for r in self.rows]
+            [is_number(r.value.given) and r.value.has_plain_factors for r in self.rows]
         )
         self.version = 0  # It counts the calls of `assign`.
 

@@ -1,19 +1,22 @@
 """`TreeRule`: a transformation that is written for a whole tree."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from .._rule.fields import Checked
+from .._rule.fields import MASK, Checked, Field
 from .._rule.numerics import promote
-from .._rule.objective import EXAMPLES, OBJECTIVE, Objective
+from .._rule.objective import EXAMPLES, OBJECTIVE, SCALARS, Objective
 from .._rule.plain import PlainFunctions
+from .._rule.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.rule import Rule
+from .._rule.scalars import Scalars
 from .._trees.leaves import Leaves, Members
 from .._trees.selectors import both, select
+from .._trees.shards import as_shard_of
 from .._trees.sparse import made_dense
 from .._trees.structure import Tree
 from .builder import Composite, PlanBuilder
@@ -24,8 +27,9 @@ from .stage import Stage
 class TreeRule(Checked, Composite):
     """A transformation that needs all leaves at once, or the loss at other weights.
 
-    Subclass it as a frozen dataclass. Its fields are options, and one called `mask` limits it to
-    some leaves. It works in every way of running a chain, but is neither fused nor compiled, and
+    Subclass it as a frozen dataclass. A field that is annotated `fo.Hyper` is a hyperparameter,
+    with one value for all leaves. One called `mask` limits the rule to some leaves, and any other
+    is an option. It works in every way of running a chain, but is neither fused nor compiled, and
     its state is never compressed. Prefer a `Rule` if one will do.
 
     Examples:
@@ -51,6 +55,12 @@ class TreeRule(Checked, Composite):
     """Whether the hooks may get DTensors, as the parameters are under FSDP2."""
     state_key: ClassVar[str | None] = None
     """The key of its state in the chain's, if not the name of the class."""
+    needs_uniform: ClassVar[bool] = False
+    """Whether `update_tree` reads `s.uniform`: a tree like the updates, of the random numbers that
+    a `Rule` gets under that name. They are drawn only on the steps that read them."""
+
+    # The plan sees the rule as an instance of this class, which has no hooks.
+    _marker: ClassVar[type[Rule]] = Rule
 
     if TYPE_CHECKING:  # Otherwise mypy sees no __init__ in a dataclass without fields.
 
@@ -59,11 +69,18 @@ class TreeRule(Checked, Composite):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for name, field in cls._fields.items():
-            if name != "mask" and not field.is_option:
+            traits = field.traits
+            if (field.kind is MASK and name != "mask") or (
+                field.is_hyperparameter and (traits.zeroed_by_mask or traits.off_at_zero)
+            ):
                 raise TypeError(
-                    f"{cls.__name__}: a TreeRule has only options and a mask, but {name!r} is "
-                    "neither. Annotate it as float, or write a fo.Rule."
+                    f"{cls.__name__}: a TreeRule treats all of its leaves alike, but {name!r} "
+                    "would tell them apart. Call its one mask `mask`, or write a fo.Rule."
                 )
+        cls._marker = type(cls.__name__, (Rule,), {"needs_uniform": cls.needs_uniform})
+        cls._marker._fields = {
+            n: _for_all(f) for n, f in cls._fields.items() if f.is_hyperparameter
+        }
 
     def init_tree(self, params: Tree) -> dict[str, Any]:
         """The first state: tensors and trees of them. `fo.metrics` reports a key `metrics/<name>`.
@@ -87,15 +104,47 @@ class TreeRule(Checked, Composite):
                 zeros, and stays where it is.
             state: The state before this step.
             params: The weights before this step, or `None` if `update` got none.
-            *taken: What `takes` asks for.
+            *taken: What `takes` asks for. If the rule has hyperparameters or `needs_uniform`, its
+                `Scalars` come last, with each hyperparameter as a 0-d tensor in float64.
         """
         return updates, state
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
         members = both(within, select(getattr(self, "mask", None), builder.leaves))
-        marker = Rule()
-        object.__setattr__(marker, "role", self.role)
-        return [Stage(marker, type(self).__name__, members, within, {}, _Hooks(self))]
+        own = {name: getattr(self, name) for name in self._marker._fields}
+        own |= {"seed": getattr(self, "seed", 0)} if self.needs_uniform else {}
+        marker = object.__new__(self._marker)
+        for name, value in {**own, "role": self.role}.items():
+            object.__setattr__(marker, name, value)
+        (stage,) = builder.stages(marker, within)
+        return [stage._replace(members=members, plain=_Hooks(self))]
+
+
+def _for_all(field: Field) -> Field:
+    traits, items = replace(field.traits, same_for_all=True), tuple(map(_for_all, field.items))
+    return field._replace(traits=traits, items=items)
+
+
+class _TreeScalars(Scalars):
+    """A stage's hyperparameters, each with the one value of its members, and its random numbers."""
+
+    def __init__(
+        self, values: Mapping[str, Tensor], leaves: Leaves, members: Members, updates: Any
+    ) -> None:
+        self._values, self._leaves, self._members, self._updates = values, leaves, members, updates
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "uniform" or RANDOM_KEY not in self._values:
+            return super().__getattr__(name)
+        drawn, keys = list(self._updates), self._values[RANDOM_KEY]
+        for i in self._members:
+            numbers = uniform(bits_like(drawn[i], keys[i], 0)).to(drawn[i].dtype)
+            drawn[i] = as_shard_of(numbers, drawn[i])
+        return self._leaves.subtree(drawn, self._members)
+
+    def _get(self, name: str) -> Any:
+        value = self._values[name]
+        return (value[min(self._members)] if value.ndim else value).clone()
 
 
 class _Hooks(PlainFunctions):
@@ -112,18 +161,22 @@ class _Hooks(PlainFunctions):
         self.params_by_position, self.keywords, self.takes_any_keyword = True, (), False
         self.function_name, self._key = type(rule).__name__, rule.state_key
         self.takes_shards = rule.takes_shards
+        self._takes_scalars = bool(rule._marker._fields or rule.needs_uniform)
 
     def key(self, prefix: str) -> str:
         return prefix + (self._key or self.function_name)
 
     def _taken(
-        self, leaves: Leaves, members: Members, params: Any, extras: Mapping[str, Any]
+        self, leaves: Leaves, members: Members, updates: Any, params: Any, extras: Mapping[str, Any]
     ) -> list[Any]:
+        taken: list[Any] = []
         if self.needs == "examples":
-            return [leaves.subtree(extras[EXAMPLES], members)]
+            taken.append(leaves.subtree(extras[EXAMPLES], members))
         if self.needs == "objective":
-            return [_of_members(extras[OBJECTIVE], leaves, members, params)]
-        return []
+            taken.append(_of_members(extras[OBJECTIVE], leaves, members, params))
+        if self._takes_scalars:
+            taken.append(_TreeScalars(extras[SCALARS], leaves, members, updates))
+        return taken
 
 
 def _of_members(
@@ -143,4 +196,10 @@ def _of_members(
         value, grads = objective.at(given, with_grads)
         return value, as_tree(grads) if with_grads else None
 
-    return Objective(objective.value, as_tree(objective.grads), at)
+    def hvp(vector: Tree) -> Tree:
+        given = leaves.of_members(params, members, vector, "the vector of hvp")
+        for i in [i for i in members if given[i] is None]:
+            given[i] = torch.zeros_like(params[i])
+        return as_tree(objective.hvp([x if i in members else None for i, x in enumerate(given)]))
+
+    return Objective(objective.value, as_tree(objective.grads), at, hvp)

@@ -20,13 +20,22 @@ class Value(NamedTuple):
 
     given: Any  # for a hyperparameter: a number, a tensor or a schedule
     factor: Any = 1.0  # from `times`, where it cannot be multiplied into `given` at once
-    leaf_scale: float = 1.0  # from layer decay or a mask, which param groups do not show
+    leaf_scale: Any = 1.0  # from layer decay or a mask, which param groups do not show
     ahead: int = 0  # added to the count that a schedule reads
     source: Any = None  # the place in the adapter's param groups that stands for it
 
     @property
     def scheduled(self) -> bool:
         return callable(self.given)
+
+    @property
+    def has_plain_factors(self) -> bool:
+        return is_number(self.factor) and is_number(self.leaf_scale)
+
+    @property
+    def rank(self) -> float:
+        """The `leaf_scale` for sorting. A tensor from layer decay counts as below the head's 1."""
+        return self.leaf_scale if is_number(self.leaf_scale) else 0.5
 
     @property
     def is_zero(self) -> bool:

@@ -212,6 +212,8 @@ def checked(where: str, value: Any, field: Field) -> Any:
                 checked_hyper(f"{where} at {name!r}", leaf, field.bounds)
     elif field.kind == float | Tensor and not isinstance(value, Tensor):
         return _checked_number(where, value, field.bounds)
+    elif field.kind == int | Tensor and not isinstance(value, Tensor):
+        return checked(where, value, field._replace(kind=int))
     elif field.kind is int or field.kind is float:
         number = _checked_number(where, value, field.bounds)
         if field.kind is int and number != int(number):

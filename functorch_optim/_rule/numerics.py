@@ -40,7 +40,7 @@ def rounded_at_random(x: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
     steps = x / spacing
     below = steps.floor()
     rounded = (below + (steps - below > uniform).to(x.dtype)) * spacing
-    if not _is_differentiated(exact):
+    if not is_differentiated(exact):
         return rounded
     return rounded + torch.where(x.isfinite(), exact - x, 0.0)
 
@@ -73,7 +73,7 @@ def _is_dual(x: Tensor) -> bool:
     return unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _is_differentiated(x: Tensor) -> bool:
+def is_differentiated(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return torch.is_grad_enabled()
     return _is_dual(x) or x.requires_grad or inside_func_transform()
@@ -92,7 +92,7 @@ def safe_sqrt(x: Tensor) -> Tensor:
         >>> torch.func.grad(fo.safe_sqrt)(torch.tensor(0.0))
         tensor(0.)
     """
-    if not _is_differentiated(x):
+    if not is_differentiated(x):
         return x.sqrt()
     zero = x == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())

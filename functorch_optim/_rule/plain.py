@@ -11,7 +11,7 @@ from torch import Tensor
 from .._trees.leaves import Leaves, Members
 from .._trees.sparse import made_dense
 from .._trees.structure import Tree, flatten
-from .objective import EXAMPLES, LOSS, OBJECTIVE
+from .objective import EXAMPLES, LOSS, OBJECTIVE, SCALARS
 
 
 class PlainFunctions:
@@ -42,7 +42,7 @@ class PlainFunctions:
         self.function_name = re.sub(r"\W+", "_", qualified.replace("<locals>", "")).strip("_")
 
     def takes(self, keyword: str) -> bool:
-        is_ours = keyword in (LOSS, OBJECTIVE, EXAMPLES)
+        is_ours = keyword in (LOSS, OBJECTIVE, EXAMPLES, SCALARS)
         return (self.takes_any_keyword and not is_ours) or keyword in self.keywords
 
     def key(self, prefix: str) -> str:
@@ -71,7 +71,8 @@ class PlainFunctions:
             arguments.append(params_tree)
         elif "params" in self.keywords:
             keywords["params"] = params_tree
-        result = self.update(*arguments, *self._taken(leaves, members, params, extras), **keywords)
+        taken = self._taken(leaves, members, updates, params, extras)
+        result = self.update(*arguments, *taken, **keywords)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(f"{self.function_name} must return the pair (updates, state).")
         what = f"the updates of {self.function_name}"
@@ -80,7 +81,7 @@ class PlainFunctions:
         return own, self._next_state(state, result[1], on)
 
     def _taken(
-        self, leaves: Leaves, members: Members, params: Any, extras: Mapping[str, Any]
+        self, leaves: Leaves, members: Members, updates: Any, params: Any, extras: Mapping[str, Any]
     ) -> list[Any]:
         """The arguments that follow the params."""
         return []
@@ -102,7 +103,7 @@ class PlainFunctions:
 
 
 def is_empty(state: Tree) -> bool:
-    return state is None or (type(state) in (tuple, list, dict) and not state)
+    return state is None or (type(state) in (tuple, list, dict) and len(state) == 0)
 
 
 def _either(on: Tensor, new: Any, old: Any) -> Any:

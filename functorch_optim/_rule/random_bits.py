@@ -5,6 +5,8 @@ import zlib
 import torch
 from torch import Tensor
 
+from .._trees.shards import first_position, local
+
 RANDOM_KEY = "random key"  # among a stage's scalars, under a name that no rule can give to one
 BITS = 24  # which a float32 holds exactly
 
@@ -48,6 +50,13 @@ def element_bits(positions: Tensor, key: Tensor, draw: int) -> Tensor:
     x = (x ^ ((x >> 15) & 0x1FFFF)) * as_int32(0x846CA68B)
     bits: Tensor = (x >> (32 - BITS)) & (2**BITS - 1)
     return bits
+
+
+def bits_like(leaf: Tensor, key: Tensor, draw: int) -> Tensor:
+    """`element_bits` for a whole leaf, or for this rank's shard of it."""
+    shard = local(leaf)
+    positions = positions_in(shard) + as_int32(first_position(leaf))
+    return element_bits(positions, key.to(shard.device), draw)
 
 
 def uniform(bits: Tensor) -> Tensor:

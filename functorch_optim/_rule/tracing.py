@@ -244,13 +244,18 @@ class _PureTracer(Tracer):  # type: ignore[no-untyped-call]
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def trace(function: Callable[[Tracer], Any], device: torch.device, lenient: bool = False) -> Traced:
+def trace(
+    function: Callable[[Tracer], Any],
+    device: torch.device,
+    lenient: bool = False,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> Traced:
     """Trace a function that makes its own arguments with `Tracer.input`, or raise `Untraceable`.
 
     A `lenient` trace goes on past random draws and branches on values. Its graph shows what the
     function did this once, and must not be run.
     """
-    tracer, questions = Tracer() if lenient else _PureTracer(), _Questions()
+    tracer, questions = (Tracer if lenient else _PureTracer)(decompositions), _Questions()
     types = ["cpu" if device.type == "meta" else device.type]
     with in_isolation(), without_autocast(types), torch.random.fork_rng(devices=[]):
         try:

@@ -1,15 +1,13 @@
 """Schedules of one phase, with Optax's arguments and values."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._rule.fields import Count, Level, PositiveCount, Range
-from .base import BuiltinSchedule, half_cosine, line, progress
-
-Exponent = Annotated[float, Range(above=0)]
+from .._rule.fields import Level
+from .base import BuiltinSchedule, Exponent, SomeSteps, Steps, half_cosine, line, progress, raised
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,11 @@ class polynomial_schedule(BuiltinSchedule):
     init_value: Level
     end_value: Level
     power: Exponent
-    transition_steps: Count
-    transition_begin: Count = 0
+    transition_steps: Steps
+    transition_begin: Steps = 0
 
     def _at(self, t: Tensor) -> Tensor:
-        return line(self.end_value, self.init_value, _left(self, t) ** self.power)
+        return line(self.end_value, self.init_value, raised(_left(self, t), self.power))
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,8 @@ class linear_schedule(BuiltinSchedule):
 
     init_value: Level
     end_value: Level
-    transition_steps: Count
-    transition_begin: Count = 0
+    transition_steps: Steps
+    transition_begin: Steps = 0
 
     def _at(self, t: Tensor) -> Tensor:
         return line(self.end_value, self.init_value, _left(self, t))
@@ -82,9 +80,11 @@ class linear_schedule(BuiltinSchedule):
 
 def _left(schedule: linear_schedule | polynomial_schedule, t: Tensor) -> Tensor:
     """The share of the transition that is still to come."""
-    if not schedule.transition_steps:
-        return torch.ones_like(t)
-    return 1 - progress(t, schedule.transition_begin, schedule.transition_steps)
+    steps = schedule.transition_steps
+    left = 1 - progress(t, schedule.transition_begin, steps)
+    if isinstance(steps, Tensor):
+        return torch.where(steps > 0, left, 1.0)
+    return left if steps else torch.ones_like(t)
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,12 @@ class cosine_decay_schedule(BuiltinSchedule):
     """
 
     init_value: Level
-    decay_steps: PositiveCount
+    decay_steps: SomeSteps
     alpha: Level = 0.0
     exponent: Exponent = 1.0
 
     def _at(self, t: Tensor) -> Tensor:
-        height = half_cosine(progress(t, 0, self.decay_steps)) ** self.exponent
+        height = raised(half_cosine(progress(t, 0, self.decay_steps)), self.exponent)
         return line(self.alpha, 1.0, height) * self.init_value
 
 
@@ -130,9 +130,9 @@ class exponential_decay(BuiltinSchedule):
     """
 
     init_value: Level
-    transition_steps: PositiveCount
+    transition_steps: SomeSteps
     decay_rate: Exponent
-    transition_begin: Count = 0
+    transition_begin: Steps = 0
     staircase: bool = False
     end_value: Level | None = None
 
@@ -148,4 +148,6 @@ def decayed(schedule: Any, first: Level, t: Tensor) -> Tensor:
     if schedule.end_value is None:
         return value
     end = torch.zeros_like(value) + schedule.end_value
+    if isinstance(schedule.decay_rate, Tensor):
+        return torch.where(schedule.decay_rate < 1, value.maximum(end), value.minimum(end))
     return value.maximum(end) if schedule.decay_rate < 1 else value.minimum(end)

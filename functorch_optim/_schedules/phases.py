@@ -8,20 +8,20 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor
 
-from .._rule.fields import Field, Level, PositiveCount, Range, Schedule, checked
-from .base import BuiltinSchedule, half_cosine, line, progress
-from .decays import Exponent
+from .._rule.fields import Field, Level, Range, Schedule, checked
+from .base import BuiltinSchedule, Exponent, SomeSteps, are_numbers, half_cosine, line, progress
 from .warmups import warmup_cosine_decay_schedule
 
-Share = Annotated[float, Range(at_least=0, at_most=1)]
-_STEP, _SCALE = Field(int, Range(at_least=0)), Field(float, Range(at_least=0))
+Share = Annotated[float | Tensor, Range(at_least=0, at_most=1)]
+_STEP, _SCALE = Field(int, Range(at_least=0)), Field(float | Tensor, Range(at_least=0))
+_BOUNDARY = Field(int | Tensor, Range(at_least=0))
 
 
 class _Piecewise(BuiltinSchedule):
     """A first value, and factors by step, which it checks and sorts."""
 
     init_value: Level
-    boundaries_and_scales: Mapping[int, float] | None
+    boundaries_and_scales: Mapping[int, float | Tensor] | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,7 +51,7 @@ class piecewise_constant_schedule(_Piecewise):
     """
 
     init_value: Level
-    boundaries_and_scales: Mapping[int, float] | None = None
+    boundaries_and_scales: Mapping[int, float | Tensor] | None = None
 
     __hash__ = _Piecewise.__hash__  # a dataclass would write its own, which a dict defeats
 
@@ -79,7 +79,7 @@ class piecewise_interpolate_schedule(_Piecewise):
 
     interpolate_type: Literal["linear", "cosine"]
     init_value: Level
-    boundaries_and_scales: Mapping[int, float] | None = None
+    boundaries_and_scales: Mapping[int, float | Tensor] | None = None
 
     __hash__ = _Piecewise.__hash__  # a dataclass would write its own, which a dict defeats
 
@@ -91,8 +91,12 @@ class piecewise_interpolate_schedule(_Piecewise):
         return _through(t, points, (lambda done: 1 - done) if is_linear else half_cosine)
 
 
+def _whole(steps: Any) -> Any:
+    return steps.floor() if isinstance(steps, Tensor) else int(steps)
+
+
 def _through(
-    t: Tensor, points: Sequence[tuple[int, Any]], fall: Callable[[Tensor], Tensor]
+    t: Tensor, points: Sequence[tuple[Any, Any]], fall: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """A curve through (step, value) points. `fall` goes from 1 to 0 between two of them."""
     value = torch.zeros_like(t)
@@ -118,7 +122,7 @@ class cosine_onecycle_schedule(BuiltinSchedule):
         1.0
     """
 
-    transition_steps: PositiveCount
+    transition_steps: SomeSteps
     peak_value: Level
     pct_start: Share = 0.3
     div_factor: Exponent = 25.0
@@ -126,7 +130,7 @@ class cosine_onecycle_schedule(BuiltinSchedule):
 
     def _at(self, t: Tensor) -> Tensor:
         steps, first = self.transition_steps, self.peak_value / self.div_factor
-        top, last = (int(self.pct_start * steps), self.peak_value), first / self.final_div_factor
+        top, last = (_whole(self.pct_start * steps), self.peak_value), first / self.final_div_factor
         return _through(t, [(0, first), top, (steps, last)], half_cosine)
 
 
@@ -147,7 +151,7 @@ class linear_onecycle_schedule(BuiltinSchedule):
         0.04
     """
 
-    transition_steps: PositiveCount
+    transition_steps: SomeSteps
     peak_value: Level
     pct_start: Share = 0.3
     pct_final: Share = 0.85
@@ -156,14 +160,14 @@ class linear_onecycle_schedule(BuiltinSchedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.pct_final < self.pct_start:
+        if are_numbers(self.pct_final, self.pct_start) and self.pct_final < self.pct_start:
             raise ValueError(f"pct_final must be at least pct_start ({self.pct_start}).")
 
     def _at(self, t: Tensor) -> Tensor:
         steps, first = self.transition_steps, self.peak_value / self.div_factor
         top, back = (
-            (int(self.pct_start * steps), self.peak_value),
-            (int(self.pct_final * steps), first),
+            (_whole(self.pct_start * steps), self.peak_value),
+            (_whole(self.pct_final * steps), first),
         )
         points = [(0, first), top, back, (steps, first / self.final_div_factor)]
         return _through(t, points, lambda done: 1 - done)
@@ -184,15 +188,16 @@ class join_schedules(BuiltinSchedule):
     """
 
     schedules: Sequence[Schedule]
-    boundaries: Sequence[int]
+    boundaries: Sequence[int | Tensor]
 
     def __post_init__(self) -> None:
         boundaries = [
-            checked("join_schedules: a boundary", step, _STEP) for step in self.boundaries
+            checked("join_schedules: a boundary", step, _BOUNDARY) for step in self.boundaries
         ]
         if not all(callable(schedule) for schedule in self.schedules):
             raise ValueError("join_schedules takes schedules. Wrap a number in constant_schedule.")
-        if len(self.schedules) != len(boundaries) + 1 or boundaries != sorted(boundaries):
+        is_unsorted = are_numbers(*boundaries) and boundaries != sorted(boundaries)
+        if len(self.schedules) != len(boundaries) + 1 or is_unsorted:
             raise ValueError(
                 f"join_schedules needs rising boundaries, one fewer than its {len(self.schedules)} "
                 f"schedules, but got {boundaries}."

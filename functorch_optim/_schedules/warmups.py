@@ -5,12 +5,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._rule.fields import Count, Level, PositiveCount
-from .base import BuiltinSchedule, half_cosine, line, progress
-from .decays import Exponent, decayed
+from .._rule.fields import Level
+from .base import (
+    BuiltinSchedule,
+    Exponent,
+    SomeSteps,
+    Steps,
+    are_numbers,
+    half_cosine,
+    line,
+    progress,
+    raised,
+)
+from .decays import decayed
 
 
-def _after_warmup(t: Tensor, start: Level, peak: Level, steps: int, later: Tensor) -> Tensor:
+def _after_warmup(t: Tensor, start: Level, peak: Level, steps: Steps, later: Tensor) -> Tensor:
     return torch.where(t < steps, line(start, peak, progress(t, 0, steps)), later)
 
 
@@ -34,14 +44,17 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
 
     init_value: Level
     peak_value: Level
-    warmup_steps: Count
-    decay_steps: PositiveCount
+    warmup_steps: Steps
+    decay_steps: SomeSteps
     end_value: Level = 0.0
     exponent: Exponent = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.decay_steps <= self.warmup_steps:
+        if (
+            are_numbers(self.decay_steps, self.warmup_steps)
+            and self.decay_steps <= self.warmup_steps
+        ):
             raise ValueError(
                 f"decay_steps ({self.decay_steps}) includes the warm-up, so it must be above "
                 f"warmup_steps ({self.warmup_steps})."
@@ -49,7 +62,7 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
 
     def _at(self, t: Tensor) -> Tensor:
         done = progress(t, self.warmup_steps, self.decay_steps - self.warmup_steps)
-        later = line(self.end_value, self.peak_value, half_cosine(done) ** self.exponent)
+        later = line(self.end_value, self.peak_value, raised(half_cosine(done), self.exponent))
         return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
 
 
@@ -69,7 +82,7 @@ class warmup_constant_schedule(BuiltinSchedule):
 
     init_value: Level
     peak_value: Level
-    warmup_steps: Count
+    warmup_steps: Steps
 
     def _at(self, t: Tensor) -> Tensor:
         return line(self.init_value, self.peak_value, progress(t, 0, self.warmup_steps))
@@ -96,10 +109,10 @@ class warmup_exponential_decay_schedule(BuiltinSchedule):
 
     init_value: Level
     peak_value: Level
-    warmup_steps: Count
-    transition_steps: PositiveCount
+    warmup_steps: Steps
+    transition_steps: SomeSteps
     decay_rate: Exponent
-    transition_begin: Count = 0
+    transition_begin: Steps = 0
     staircase: bool = False
     end_value: Level | None = None
 
@@ -128,14 +141,15 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
 
     init_value: Level
     peak_value: Level
-    warmup_steps: Count
-    total_steps: PositiveCount
-    cooldown_steps: Count
+    warmup_steps: Steps
+    total_steps: SomeSteps
+    cooldown_steps: Steps
     end_value: Level = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.warmup_steps + self.cooldown_steps > self.total_steps:
+        phases = self.warmup_steps + self.cooldown_steps
+        if are_numbers(phases, self.total_steps) and phases > self.total_steps:
             raise ValueError(
                 f"warmup_steps ({self.warmup_steps}) and cooldown_steps ({self.cooldown_steps}) "
                 f"must fit into total_steps ({self.total_steps})."
@@ -164,7 +178,7 @@ class inverse_sqrt_schedule(BuiltinSchedule):
 
     init_value: Level
     peak_value: Level
-    warmup_steps: PositiveCount
+    warmup_steps: SomeSteps
 
     def _at(self, t: Tensor) -> Tensor:
         later = (t / self.warmup_steps).clamp(min=1).rsqrt() * self.peak_value

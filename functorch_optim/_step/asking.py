@@ -1,10 +1,12 @@
 """What a step asks of the caller's functions and keywords: gradients, the loss, and examples."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._compat.autocast import present_autocast
 from .._plan.plan import Plan
@@ -31,6 +33,12 @@ def value_and_grads(
     found, value = torch.func.grad_and_value(of_trained)([leaves.tensors[i] for i in trained])
     by_leaf = dict(zip(trained, found, strict=True))
     return value, [by_leaf.get(i) for i in range(len(leaves.names))]
+
+
+def twice_differentiable() -> AbstractContextManager[Any]:
+    """A context for a forward pass. The fused kernels of attention have no second derivative."""
+    context: AbstractContextManager[Any] = sdpa_kernel(SDPBackend.MATH)
+    return context
 
 
 def _one_number(value: Any, what: str) -> Any:
@@ -94,8 +102,22 @@ def with_loss(
             value, grads = value_and_grads(value_fn, leaves._replace(tensors=moved), _trained(plan))
         return value, list(map(as_pairs, grads))
 
+    def hvp(vectors: Grads) -> Grads:
+        weights = {i: as_pairs(leaves.tensors[i]) for i, x in enumerate(vectors) if x is not None}
+
+        def gradient(point: dict[int, Tensor]) -> dict[int, Tensor]:
+            found = at([point.get(i) for i in range(len(vectors))], True)[1]
+            return {i: found[i] for i in point}
+
+        with twice_differentiable():
+            pullback = torch.func.vjp(gradient, weights)[1]
+        (products,) = pullback(
+            {i: x.to(weights[i]) for i, x in enumerate(vectors) if x is not None}
+        )
+        return [products.get(i) for i in range(len(vectors))]
+
     grads = grads if extras.get("grad") is None else pair(leaves, extras["grad"], "grad")
-    return {**extras, LOSS: loss, OBJECTIVE: Objective(loss, list(map(as_pairs, grads)), at)}
+    return {**extras, LOSS: loss, OBJECTIVE: Objective(loss, list(map(as_pairs, grads)), at, hvp)}
 
 
 def with_examples(

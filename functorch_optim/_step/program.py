@@ -83,6 +83,9 @@ def run(
         rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
         values = _random_key(plan, stage, inputs, dtype)
         if stage.plain is not None:
+            values.update(inputs.hypers[stage.position])
+            if with_rates:
+                _note_rates(plan, stage, values, scalars, tree_on, outcome)
             remaining = executor.call(StageInputs(stage, values, on, on), tree_on)
             if remaining is not None:
                 flow.set_has_grad(_and(flow.has_grad, remaining))
@@ -125,8 +128,8 @@ def run(
         passes = flow.on(flow.around[gate]) if sees_skipped else passes
         given = StageInputs(stage, values, on, passes)
         (roundings.append if stage.position in plan.roundings else executor.apply)(given)
-        for key, leaf in plan.rates_of.get(stage.position, {}).items() if with_rates else ():
-            outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
+        if with_rates:
+            _note_rates(plan, stage, values, scalars, tree_on, outcome)
     for given in roundings:
         executor.apply(given)
     return outcome
@@ -216,6 +219,18 @@ def _note_scalars(
             outcome.scalars[key] = _next(new, scalars[key], tree_on)
     if stage.has_rate and "lr" in computed:
         outcome.rates[stage.position] = computed["lr"]
+
+
+def _note_rates(
+    plan: Plan,
+    stage: Stage,
+    values: Values,
+    scalars: Mapping[str, Tensor],
+    tree_on: Tensor | None,
+    outcome: Outcome,
+) -> None:
+    for key, leaf in plan.rates_of.get(stage.position, {}).items():
+        outcome.scalars[key] = _next(of_leaf(values["lr"], leaf), scalars[key], tree_on)
 
 
 def _reports_next(stage: Stage, gate: int | None, following: Sequence[Stage]) -> bool:

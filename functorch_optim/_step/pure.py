@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat.autocast import without_autocast
-from .._compat.torch_private import is_traced
+from .._compat.torch_private import inside_func_transform, is_traced
 from .._plan.cache import cached_plan
 from .._plan.plan import Plan, make_plan
 from .._plan.stage import Stage
@@ -17,11 +17,13 @@ from .._rule.transformation import GradientTransformation, State
 from .._trees.leaves import leaves_of, pair, refuse_sharded
 from .._trees.pairs import as_complex, as_pairs, in_kind_of
 from .._trees.sparse import sparse_rows
-from .._trees.structure import Tree, map_tensors
+from .._trees.structure import Tree, flatten, map_tensors
 from .asking import gradient_function, with_examples, with_loss
+from .members import batched_like, for_each_member, with_shared_counts
 from .objective import GradientAt, Grads, gradients_for_step
 from .program import Inputs, Outcome, run
 from .pure_executor import PureExecutor, as_vector
+from .shortcuts import shortcuts_of
 from .sparse import SparseRows, has_sparse, narrowed, split_sparse, state_keys
 from .state import checked_state, first_state, outer_state, with_complex_state
 from .updates import add_update
@@ -30,10 +32,24 @@ from .without_params import leaves_of_grads, of_unknown_shape
 
 def init(tx: GradientTransformation, params: Tree) -> State:
     plan = make_plan(tx, leaves_of(params))
-    return outer_state(tx, plan, first_state(plan))
+    state = outer_state(tx, plan, first_state(plan))
+    return for_each_member(state, plan.leaves.tensors) if inside_func_transform() else state
 
 
 def update(
+    tx: GradientTransformation, grads: Tree, state: State, params: Tree, extras: Mapping[str, Any]
+) -> tuple[Tree, State]:
+    if torch.compiler.is_compiling() or not inside_func_transform():
+        return _update(tx, grads, state, params, extras)
+    try:
+        return _update(tx, grads, state, params, extras)
+    except RuntimeError:
+        # A schedule may branch on its count, which `vmap` allows only if the members share it.
+        updates, state = _update(tx, grads, with_shared_counts(state), params, extras)
+        return updates, for_each_member(state, flatten(updates).values)
+
+
+def _update(
     tx: GradientTransformation, grads: Tree, state: State, params: Tree, extras: Mapping[str, Any]
 ) -> tuple[Tree, State]:
     has_params = params is not None
@@ -41,11 +57,16 @@ def update(
     refuse_sharded(leaves)
     plan = cached_plan(tx, leaves)
     plan.check_extras(extras)
+    shortcuts = shortcuts_of(plan) if has_params else None
+    if shortcuts is not None and (found := shortcuts.replayed(plan, grads, state)):
+        return leaves.tree(found[0]), found[1]
     first, extras = _gradients(plan, grads, has_params, extras)
     unknown = [] if has_params else of_unknown_shape(plan, first, state)
     state = checked_state(tx, plan, state, [leaves.names[i] for i in unknown])
     extras = with_loss(plan, leaves if has_params else None, first, extras)
     gradient_at = gradient_function(plan, leaves, extras) if has_params else None
+    if shortcuts is not None:
+        shortcuts.note_miss(_without_extras, plan, first, state)
     if plan.complex_leaves:
         updates, state = _in_pairs(plan, state, has_params, extras, first, gradient_at)
     else:
@@ -57,6 +78,10 @@ def update(
         # `while_loop` and `cond` refuse results that share memory. Inductor drops these copies.
         state = map_tensors(torch.clone, state)
     return leaves.tree(updates), outer_state(tx, plan, state)
+
+
+def _without_extras(plan: Plan, grads: Grads, state: State) -> tuple[list[Any], State]:
+    return _PureStep(plan, state, True, {}).finish(grads)
 
 
 def _gradients(
@@ -115,7 +140,9 @@ class _PureStep:
         if has_sparse(grads):
             grads, rows = split_sparse(plan, stages, grads)
             plan, state, grads = narrowed(plan, state, grads, rows)
-        executor = PureExecutor(plan, grads, state, self._scratch, self._has_params, self._extras)
+        shortcuts = None if rows else shortcuts_of(plan)
+        build = PureExecutor if shortcuts is None else shortcuts.executor
+        executor = build(plan, grads, state, self._scratch, self._has_params, self._extras)
         has_grad, streams, loss = executor.has_grad, plan.leaf_streams(), self._extras.get(LOSS)
         inputs = Inputs(
             self._hypers, self._scalars, has_grad, self._was_open, streams, due, loss=loss
@@ -150,7 +177,10 @@ class _PureStep:
         with without_autocast(self.plan.autocast_types):
             executor, outcome, rows = self._run(self.plan.main_pass, grads, None)
             executor.catch_up()
-        executor.write_scalars(outcome.scalars)
+        scalars = outcome.scalars
+        if inside_func_transform():  # A rate, for one, is not computed from its old value.
+            scalars = {key: batched_like(self._scalars[key], x) for key, x in scalars.items()}
+        executor.write_scalars(scalars)
         updates, state = executor.filled(), executor.state
         for i, own in rows.items():
             updates[i] = sparse_rows(own.indices, updates[i], self.plan.leaves.tensors[i].shape)

@@ -1,6 +1,6 @@
 """The pure update's passes over the leaves."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from .._plan.stage import Stage
 from .._plan.table import Values
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
-from .._rule.random_bits import RANDOM_KEY, positions_in
+from .._rule.random_bits import positions_in
 from .._rule.rule import INCOMING, LeafState, advance_leaf, call_scalar_hook
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State
+from .._trees.layouts import with_old_strides, with_strides_of
 from .objective import Grads
 from .program import StageInputs, of_leaf
 
@@ -43,11 +44,11 @@ def _entries(vector: Tensor, stage: Stage) -> Any:
     return vector if _are_few(stage.members, len(vector)) else vector.unbind()
 
 
-class _ByLeaf:
+class ByLeaf:
     """A stage's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
 
     def __init__(self, given: StageInputs, count: int) -> None:
-        self.stage, self.values = given.stage, given.values
+        self.inputs, self.stage, self.values = given, given.stage, given.values
         self.on = None if given.on is None else _entries(given.on.expand(count), self.stage)
         self.passes = self.on
         if given.passes is not given.on:
@@ -70,7 +71,7 @@ class _LeafScalars(Scalars):
 
     _leaf = 0
 
-    def __init__(self, inputs: _ByLeaf, form: tuple[torch.dtype, torch.device]) -> None:
+    def __init__(self, inputs: ByLeaf, form: tuple[torch.dtype, torch.device]) -> None:
         self._values, self._stage, self._form = inputs.values, inputs.stage, form
         self._by_leaf: dict[str, Any] = {}
 
@@ -109,7 +110,7 @@ class PureExecutor:
         self.updates = [None if g is None else in_working_dtype(g, w) for g, w in pairs]
         self._params: Sequence[Any] = plan.leaves.tensors
         self._copies_all = torch.compiler.is_compiling()  # Then `update` copies all of the state.
-        self._waiting: list[_ByLeaf] = []
+        self._waiting: list[ByLeaf] = []
         self._remembered: dict[tuple[str, int], Tensor] = {}
         # A leaf without a gradient is simply left out, unless some rule has to see it.
         self.has_grad = None
@@ -129,7 +130,7 @@ class PureExecutor:
         ]
 
     def _arguments(
-        self, given: _ByLeaf, leaf: int, grad: Tensor
+        self, given: ByLeaf, leaf: int, grad: Tensor
     ) -> tuple[Tensor, LeafState, Any, Scalars]:
         plan, stage = self._plan, given.stage
         rule, state, param = stage.rule, {}, self._params[leaf]
@@ -153,9 +154,20 @@ class PureExecutor:
 
     def measure(self, given: StageInputs) -> list[Tensor]:
         self.catch_up()
-        stage, device, by_leaf = given.stage, self._plan.device, _ByLeaf(given, len(self.updates))
+        stage, device = given.stage, self._plan.device
         table: list[dict[int, Tensor]] = [{} for _ in stage.rule.sums]
-        for i in stage.member_leaves():
+        self._add_totals(ByLeaf(given, len(self.updates)), stage.member_leaves(), table)
+        dtype = scalar_dtype(device)
+        if stage.rule.sums_per_leaf:
+            return [as_vector(row, len(self.updates), 0.0, device).to(dtype) for row in table]
+        totals = [[row[i] for i in sorted(row)] or [initial_scalar(0.0, device)] for row in table]
+        return [torch.stack(own).sum(dtype=dtype) for own in totals]
+
+    def _add_totals(
+        self, by_leaf: ByLeaf, leaves: Iterable[int], table: list[dict[int, Tensor]]
+    ) -> None:
+        stage, device = by_leaf.stage, self._plan.device
+        for i in leaves:
             if (grad := self.updates[i]) is not None:
                 rule, (_, state, param, s) = stage.rule_for(i), self._arguments(by_leaf, i, grad)
                 if stage.position in self._plan.drawing:
@@ -166,20 +178,19 @@ class PureExecutor:
                 for row, terms in zip(table, measured, strict=True):
                     total = _or_zero(by_leaf.on, i, terms.sum())
                     row[i] = total if total.device == device else total.to(device)
-        dtype = scalar_dtype(device)
-        if stage.rule.sums_per_leaf:
-            return [as_vector(row, len(self.updates), 0.0, device).to(dtype) for row in table]
-        totals = [list(row.values()) or [initial_scalar(0.0, device)] for row in table]
-        return [torch.stack(own).sum(dtype=dtype) for own in totals]
 
     def apply(self, given: StageInputs) -> None:
         if given.stage.members:
-            self._waiting.append(_ByLeaf(given, len(self.updates)))
+            self._waiting.append(ByLeaf(given, len(self.updates)))
 
     def catch_up(self, leaves: Sequence[int] | None = None) -> None:
         """Run the waiting stages, on all leaves or on the only ones whose result is needed."""
         waiting, self._waiting = self._waiting, []
-        pending: dict[int, list[_ByLeaf]] = {}
+        if waiting:
+            self._advance_all(waiting, leaves)
+
+    def _advance_all(self, waiting: Sequence[ByLeaf], leaves: Sequence[int] | None) -> None:
+        pending: dict[int, list[ByLeaf]] = {}
         for given in waiting:
             for i in given.stage.members:
                 pending.setdefault(i, []).append(given)
@@ -188,7 +199,7 @@ class PureExecutor:
                 if (grad := self.updates[i]) is not None:
                     self.updates[i] = _or_zero(given.passes, i, self._advance(given, i, grad))
 
-    def _advance(self, given: _ByLeaf, leaf: int, grad: Tensor) -> Tensor:
+    def _advance(self, given: ByLeaf, leaf: int, grad: Tensor) -> Tensor:
         plan, stage = self._plan, given.stage
         rule, arguments = stage.rule_for(leaf), self._arguments(given, leaf, grad)
         on = None if given.on is None else given.on[leaf].to(grad.device)
@@ -217,19 +228,20 @@ class PureExecutor:
             if key in stage.rule.scratch_keys:
                 self._scratch[key, leaf] = kept
             else:
-                self.state[stage.prefix + key][leaves.names[leaf]] = kept
+                held, name = self.state[stage.prefix + key], leaves.names[leaf]
+                held[name] = with_strides_of(held[name], kept)
 
     def call(self, given: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         self.catch_up()
         plan, stage = self._plan, given.stage
         leaves, key = plan.leaves, stage.plain_key
         params = leaves.tensors if self._has_params else None
-        old, keys = self.state.get(key, ()), given.values.get(RANDOM_KEY)
+        old = self.state.get(key, ())
         updates, state = call_compressed(
-            stage, leaves, self.filled(), old, params, self._extras, tree_on, keys
+            stage, leaves, self.filled(), old, params, self._extras, tree_on, given.values
         )
         if key in self.state:
-            self.state[key] = state
+            self.state[key] = with_old_strides(old, state)
         self.updates, remaining = after_plain(plan, self.updates, updates, given.on)
         return remaining
 

@@ -125,7 +125,12 @@ def value_and_grad_from_state(
     """
 
     def value_and_grad(params: Tree, *args: Any, state: State, **kwargs: Any) -> Any:
-        held, leaves = _search_state(state), leaves_of(params)
+        if not (found := search_states(state)):
+            raise ValueError(
+                "The state holds no gradient from a line search. Use fo.lbfgs(), a zoom search, or "
+                "a backtracking search with store_grad=True."
+            )
+        held, leaves = found[-1], leaves_of(params)
         ended, seen = by_name(held["params"], "state"), by_name(held["grads"], "state")
         trained = {i: name for i, name in enumerate(leaves.names) if name in ended}
         known: list[Any] = [None] * len(leaves.names)
@@ -145,12 +150,7 @@ def value_and_grad_from_state(
     return value_and_grad
 
 
-def _search_state(state: State) -> dict[str, Any]:
+def search_states(state: State) -> list[dict[str, Any]]:
+    """The states of the line searches that keep their last gradient."""
     folders = state.values() if isinstance(state, dict) else ()
-    found = [f for f in folders if isinstance(f, dict) and {STEP_SIZE, "grads"} <= f.keys()]
-    if not found:
-        raise ValueError(
-            "The state holds no gradient from a line search. Use fo.lbfgs(), a zoom search, or a "
-            "backtracking search with store_grad=True."
-        )
-    return found[-1]
+    return [f for f in folders if isinstance(f, dict) and {STEP_SIZE, "grads"} <= f.keys()]

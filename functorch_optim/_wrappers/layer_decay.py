@@ -7,6 +7,7 @@ import torch
 
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
+from .._plan.values import Value
 from .._rule.fields import Range
 from .._trees.leaves import Members
 from .._trees.messages import nearest
@@ -26,7 +27,7 @@ class with_layer_decay(Wrapper):
 
     Args:
         tx: The transformation.
-        decay: The factor from one layer to the one below.
+        decay: The factor from one layer to the one below: a number or a 0-d tensor.
         embeddings: The parameters below the first block.
         blocks: A regular expression that captures a block's number in a parameter's name. It
             may capture several, such as a stage and a block.
@@ -40,7 +41,7 @@ class with_layer_decay(Wrapper):
         [-0.125, -0.25, -0.5, -1.0]
     """
 
-    decay: Annotated[float, Range(above=0, at_most=1)]
+    decay: Annotated[float | torch.Tensor, Range(above=0, at_most=1)]
     _: KW_ONLY
     embeddings: Mask
     blocks: str
@@ -67,9 +68,14 @@ class with_layer_decay(Wrapper):
         # A block's own parameters stay in it, even if one is called an embedding.
         embeddings = select(self.embeddings, leaves)
         layers = {i: places[i] or (0 if i in embeddings else head) for i in sorted(within)}
-        factors = {i: self.decay ** (head - layer) for i, layer in layers.items()}
+        decay = self.decay.reshape(()) if isinstance(self.decay, torch.Tensor) else self.decay
+
+        def lowered(value: Value, layer: int) -> Value:
+            factor = decay ** (head - layer) if layer < head else 1.0
+            return value._replace(leaf_scale=value.leaf_scale * factor)
+
         return [
-            stage.with_values("lr", stage.values["lr"].rescaled(factors))
+            stage.with_values("lr", stage.values["lr"].refined(layers, lowered))
             if stage.has_rate
             else stage
             for stage in stages

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from .._engine.layout import PACK_BELOW
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._step.updates import apply_updates
+from .._trees.mapping import map_leaves
 from .._trees.pairs import is_inexact
-from .._trees.structure import Tree, flatten
-from ._runs import AdapterRun, InPlaceRun, PureRun, Run, copied
+from .._trees.structure import Tree, flatten, map_tensors
+from ._runs import AdapterRun, InPlaceRun, PureRun, Run, Unrolled, copied
 
 Start: TypeAlias = Callable[[type[Run]], Any]  # begins a new run in one of the ways
 
@@ -51,6 +53,7 @@ def check_transformation(
     steps: int = 8,
     compile: bool = False,
     extras: Mapping[str, Any] | None = None,
+    strict: bool = False,
 ) -> None:
     """Check that a transformation keeps the library's contract, or raise `AssertionError`.
 
@@ -60,6 +63,13 @@ def check_transformation(
     3. Its state keeps its structure, shapes and dtypes.
     4. `tx.update`, `fo.make_step` and `fo.Optimizer` give the same finite weights.
     5. In each of them, a run that is saved and loaded halfway ends bit for bit as an unbroken one.
+
+    With `strict`, it also checks the pure update:
+
+    6. Gradients that are all zero give finite weights.
+    7. Under `vmap`, each member gets the weights of a run by itself.
+    8. `torch.func.grad` through it is finite, also where the gradients are zero.
+    9. It compiles with `fullgraph=True`, to the same weights. This resets `torch.compile`'s caches.
 
     It does not check your formula: compare that with an independent implementation. The gradients
     are made up, and some are missing. Your `params` are not changed.
@@ -73,6 +83,7 @@ def check_transformation(
         compile: Check the two in-place ways with `compile=True`.
         extras: Keywords for plain-function stages. SAM's `grad_fn`, the loss and per-example
             gradients are supplied.
+        strict: Check 6 to 9 too. That takes some seconds more.
 
     Examples:
         >>> from functorch_optim.testing import check_transformation
@@ -94,6 +105,47 @@ def check_transformation(
         for way, name in _WAYS.items():
             with _blaming(name):
                 _check_way(start, way, expected, steps)
+        if strict:
+            _check_transforms(Unrolled(start(PureRun), steps))
+
+
+def _check_transforms(run: Unrolled) -> None:
+    weights, zeros = run.weights, map_tensors(torch.zeros_like, run.grads)
+    with _blaming("tx.update on gradients that are all zero"):
+        _require_finite(run(weights, zeros), "Gradients that are all zero made {} infinite or NaN.")
+    with _blaming("torch.func.vmap of tx.update"):
+        members = [(weights, run.grads), map_tensors(lambda x: x * -0.5, (weights, run.grads))]
+        alone = [run(*member) for member in members]
+        together = torch.func.vmap(run)(*map_leaves(lambda *own: torch.stack(own), *members))
+        for i, expected in enumerate(alone):
+            own, problem = map_tensors(itemgetter(i), together), "vmap gives other weights"
+            _require_equal(own, expected, problem, _tolerance(expected))
+    for grads, which in ((run.grads, "ordinary gradients"), (zeros, "gradients that are zero")):
+        with _blaming("torch.func.grad through tx.update"):
+            final, pullback = torch.func.vjp(run, weights, grads)[:2]
+            of_weights, of_grads = pullback(map_tensors(torch.ones_like, final))
+            problem = (
+                f"At {which}, the derivative through tx.update is infinite or NaN in {{}}. Take "
+                "roots with fo.safe_sqrt, and guard a division on both sides of a torch.where."
+            )
+            _require_finite({"weights": of_weights, "grads": of_grads}, problem)
+    with _blaming("torch.compile(fullgraph=True) of tx.update"):
+        torch.compiler.reset()  # Otherwise the ninth check would pass the limit on recompiles.
+        compiled = torch.compile(run.step, fullgraph=True, backend="eager")
+        found, problem = run(weights, run.grads, compiled), "torch.compile gives other weights"
+        _require_equal(found, alone[0], problem, _tolerance(found))
+
+
+def _tolerance(params: Tree) -> float:
+    dtypes = [w.dtype for w in flatten(params).values if is_inexact(w)]
+    return max([_TOLERANCES.get(dtype, 1.0) for dtype in dtypes], default=0.0)
+
+
+def _require_finite(tree: Tree, problem: str) -> None:
+    flat = flatten(tree)
+    for path, tensor in zip(flat.paths, flat.values, strict=True):
+        if not tensor.isfinite().all():
+            raise AssertionError(problem.format(_name(path)))
 
 
 def _default_params(tx: GradientTransformation, extras: Mapping[str, Any]) -> Tree:
@@ -141,10 +193,7 @@ def _checked_pure_run(run: PureRun, params: Tree, steps: int) -> PureRun:
         updates, run.state = results[0].values()
         run.params, run.steps = apply_updates(run.params, updates), step + 1
         _require_same_form(run.state, first, f"tx.update at step {step}")
-    flat = flatten(run.params)
-    for path, weights in zip(flat.paths, flat.values, strict=True):
-        if not weights.isfinite().all():
-            raise AssertionError(f"Finite gradients made {_name(path)} infinite or NaN.")
+    _require_finite(run.params, "Finite gradients made {} infinite or NaN.")
     return run
 
 
@@ -155,8 +204,7 @@ def _check_way(start: Start, way: type[Run], expected: PureRun, steps: int) -> N
         before = copied(grads)
         unbroken.step(grads)
         _require_equal(grads, before, f"{name} writes to an input, the gradients, at step {step}")
-    dtypes = [w.dtype for w in flatten(expected.params).values if is_inexact(w)]
-    tolerance = max([_TOLERANCES.get(dtype, 1.0) for dtype in dtypes], default=0.0)
+    tolerance = _tolerance(expected.params)
     if way is PureRun:
         problem, tolerance = "update has hidden state: a second run gave other", 0.0
     else:

@@ -16,7 +16,7 @@ from .._rule.transformation import GradientTransformation, State
 from .._step.asking import value_and_grads
 from .._step.checkpoint import load_state_dict, state_dict
 from .._step.updates import apply_updates, detach
-from .._trees.leaves import Leaves, leaves_of, pair
+from .._trees.leaves import Leaves, by_name, leaves_of, pair
 from .._trees.pairs import as_pairs, in_kind_of, is_inexact
 from .._trees.structure import Tree, map_tensors
 
@@ -81,7 +81,8 @@ class Run(ABC):
     ) -> None:
         self.tx, self.params, self.compile, self.extras = tx, copied(params), compile, extras
         self.steps, stages = 0, stages_without_leaves(tx)
-        self.reads_loss = any(s.needs == "objective" or s.rule.needs_value for s in stages)
+        self.evaluates_loss = any(stage.needs == "objective" for stage in stages)
+        self.reads_loss = self.evaluates_loss or any(stage.rule.needs_value for stage in stages)
         self.takes_examples = any(stage.needs == "examples" for stage in stages)
 
     def advance(self, steps: int) -> "Run":
@@ -145,6 +146,39 @@ class PureRun(Run):
         self.state = load_state_dict(self.tx, checkpoint, self.params)
 
 
+class Unrolled:
+    """A pure run as a function of its first weights and its gradients, which are dicts by name.
+
+    They hold only floats, since `torch.func` differentiates nothing else.
+    """
+
+    def __init__(self, run: PureRun, steps: int) -> None:
+        self._run, self._leaves = run, leaves_of(run.params)
+        pairs = zip(self._leaves.names, self._leaves.tensors, strict=True)
+        self.weights = {name: w for name, w in pairs if is_inexact(w)}
+        self.grads: list[dict[str, Tensor]] = []
+        for run.steps in range(steps):
+            given = by_name(run.gradient_at(run.params), "grads")
+            first = self.grads[0] if self.grads else given  # It stands in for a missing one.
+            self.grads.append({n: first[n] if given[n] is None else given[n] for n in self.weights})
+
+    def __call__(self, weights: Tree, grads: Tree, step: Any = None) -> dict[str, Tensor]:
+        leaves = self._leaves
+        params = leaves.tree(list(map(weights.get, leaves.names, leaves.tensors)))
+        state = self._run.tx.init(params)
+        for own in grads:
+            tree = leaves.tree(list(map(own.get, leaves.names)))
+            params, state = (step or self.step)(tree, state, params)
+        return {name: w for name, w in by_name(params, "params").items() if name in weights}
+
+    def step(self, grads: Tree, state: State, params: Tree) -> tuple[Tree, State]:
+        run = self._run
+        extras = {"value": loss(params), "value_fn": loss} if run.reads_loss else {}
+        extras |= {"grad_fn": lambda _: grads, **run.extras}
+        updates, state = run.tx.update(grads, state, params, **extras)
+        return apply_updates(params, updates), state
+
+
 class InPlaceRun(PureRun):
     """`make_step`."""
 
@@ -192,6 +226,10 @@ class AdapterRun(Run):
         pending = [grads]
 
         def closure() -> Tensor | None:
+            if self.evaluates_loss and not pending:  # A product with the Hessian needs a graph.
+                self._optimizer.zero_grad()
+                (value := loss(self._leaves.tree(self._leaves.tensors))).backward()  # type: ignore[no-untyped-call]
+                return value.detach()
             given = pair(
                 self._leaves, pending.pop() if pending else self.gradient_at(self.params), ""
             )

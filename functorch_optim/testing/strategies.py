@@ -1,6 +1,8 @@
-"""Hypothesis strategies for trees and chains. They need the extra `testing`."""
+"""Hypothesis strategies for trees, gradients and chains. They need the extra `testing`."""
 
 import collections
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +13,26 @@ import functorch_optim as fo
 
 from .._compat.extras import require
 from .._engine.layout import PACK_BELOW
+from .._rule.fields import Field, field_of
+from .._trees.leaves import leaves_of
+from .._trees.pairs import is_inexact
+from .._trees.structure import Tree
 
 if not TYPE_CHECKING:
     require("testing", "hypothesis")
 
 from hypothesis import strategies as st
 
-__all__ = ["chains", "trees"]
+__all__ = ["chains", "gradients", "hyperparameters", "trees"]
 
 _Pair = collections.namedtuple("_Pair", "weight bias")
 _Draw = Callable[..., Tensor]
 _LEAVES: dict[str, Callable[[_Draw], Tensor]] = {
     "vector": lambda draw: draw(70),
     "matrix": lambda draw: draw(3, 5),
+    "square": lambda draw: draw(4, 4),
+    "one row": lambda draw: draw(1, 6),
+    "stack": lambda draw: draw(2, 3, 4),
     "scalar": lambda draw: draw(),
     "empty": lambda draw: draw(0, 3),
     "transposed": lambda draw: draw(3, 5).T,
@@ -31,6 +40,17 @@ _LEAVES: dict[str, Callable[[_Draw], Tensor]] = {
     "channels_last": lambda draw: draw(2, 3, 2, 2).to(memory_format=torch.channels_last),
     "large": lambda draw: draw(PACK_BELOW // 128 + 1, 128).T,
 }
+_GRADIENTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "ordinary": lambda g: g,
+    "zero": torch.zeros_like,
+    "mostly zero": lambda g: g * (g.abs() > 1),
+    "of rank one": lambda g: g[:1].expand_as(g).clone() if g.ndim and len(g) else g,
+    "constant": torch.ones_like,
+    # The squares of these two are just within the dtype's range.
+    "tiny": lambda g: g * torch.finfo(g.dtype).tiny ** 0.45,
+    "huge": lambda g: g * torch.finfo(g.dtype).max ** 0.4,
+}
+_WIDEST = 10.0  # An unbounded hyperparameter is drawn from within this distance of its bound.
 _SCHEDULE = fo.linear_schedule(0.05, 0.01, 6)
 _STAGES = (
     fo.clip(0.7),
@@ -58,7 +78,8 @@ _MASKS = (fo.min_ndim(1), fo.min_ndim(2), ~fo.min_ndim(2), fo.regex("[0a]", opti
 def trees(dtypes: Sequence[torch.dtype] = (torch.float64,)) -> st.SearchStrategy[Any]:
     """Parameters in nested dicts, lists, tuples and namedtuples, with at least two leaves.
 
-    A leaf may be 0-d, empty, transposed, sliced, channels-last, or too large to be packed.
+    A leaf may be 0-d, empty, square, one row, 3-d, transposed, sliced, channels-last, or too large
+    to be packed.
 
     Args:
         dtypes: Each leaf has one of these.
@@ -87,6 +108,65 @@ def trees(dtypes: Sequence[torch.dtype] = (torch.float64,)) -> st.SearchStrategy
     )
     blocks = st.lists(st.recursive(leaves, containers, max_leaves=4), min_size=1, max_size=2)
     return st.fixed_dictionaries({"blocks": blocks, "last": leaves})
+
+
+def gradients(params: Tree) -> st.SearchStrategy[Any]:
+    """Gradients whose leaves are ordinary, zero, mostly zero, constant, of rank one, tiny or huge.
+
+    Args:
+        params: The tree that they are like. A leaf of integers gets `None`.
+
+    Examples:
+        >>> from hypothesis import given, settings
+        >>> from functorch_optim.testing import strategies
+        >>> params = {"w": torch.ones(2, 3)}
+        >>> @settings(max_examples=3, deadline=None, database=None)
+        ... @given(strategies.gradients(params), strategies.hyperparameters(fo.trace))
+        ... def test_it_stays_finite(grads, options):
+        ...     tx = fo.trace(**options)
+        ...     assert tx.update(grads, tx.init(params))[0]["w"].isfinite().all()
+        >>> test_it_stays_finite()
+    """
+    leaves = leaves_of(params)
+
+    def made(kinds: Sequence[str], seed: int) -> Tree:
+        generator = torch.Generator().manual_seed(seed)
+        return leaves.tree(
+            [
+                _GRADIENTS[kind](fo.tree.random_like(generator, w)) if is_inexact(w) else None
+                for kind, w in zip(kinds, leaves.tensors, strict=True)
+            ]
+        )
+
+    kinds = st.tuples(*[st.sampled_from(list(_GRADIENTS))] * len(leaves.names))
+    return st.builds(made, kinds, st.integers(0, 99))
+
+
+def hyperparameters(factory: Callable[..., Any]) -> st.SearchStrategy[dict[str, Any]]:
+    """Keywords for each argument that is annotated `fo.Hyper`, from all over its `fo.Range`.
+
+    A closed bound is drawn too. Other values stay 1e-6 away from each bound. See `gradients` for
+    an example.
+
+    Args:
+        factory: The class of a rule, or a function that builds a transformation.
+    """
+    parameters = inspect.signature(factory, eval_str=True).parameters
+    fields = {name: field_of(own.annotation) for name, own in parameters.items()}
+    return st.fixed_dictionaries({n: _within(f) for n, f in fields.items() if f.is_hyperparameter})
+
+
+def _within(field: Field) -> st.SearchStrategy[Any]:
+    if field.items:
+        return st.tuples(*map(_within, field.items))
+    bounds = field.bounds
+    low = bounds.above if bounds.at_least is None else bounds.at_least
+    high = bounds.below if bounds.at_most is None else bounds.at_most
+    closed = [float(x) for x in (bounds.at_least, bounds.at_most) if x is not None]
+    low = low if math.isfinite(low) else min(high, 0.0) - _WIDEST
+    high = high if math.isfinite(high) else max(low, 0.0) + _WIDEST
+    margin = 1e-6 * min(high - low, 1.0)
+    return st.one_of(st.floats(low + margin, high - margin), *map(st.just, closed))
 
 
 def chains(

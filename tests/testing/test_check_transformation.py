@@ -6,13 +6,16 @@ import sys
 import optree
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import functorch_optim as fo
 from functorch_optim._engine import jobs, recording
-from functorch_optim.testing import check_transformation
+from functorch_optim.testing import check_transformation, strategies
 
+from ..catalogue import EVERYTHING, runnable
 from ..own_rules import langevin
-from ..support import cloned, random_params, same
+from ..support import cloned, close, random_params, same, trained
 
 
 def plain(update, init=lambda params: ()):
@@ -92,6 +95,69 @@ def keeps_an_attribute():
 def test_a_violation_is_named(tx, cause):
     with pytest.raises(AssertionError, match=cause):
         check_transformation(tx)
+
+
+class _with_formula(fo.Rule):
+    formula = None
+
+    def update_leaf(self, grad, state, param, s):
+        return type(self).formula(grad), {}
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"),
+    [
+        (lambda g: g / max(g.norm().item(), 1.0), "vmap of tx.update raised"),
+        (lambda g: g / (g.square().sqrt() + 1e-8), "gradients that are zero, the derivative"),
+        (lambda g: g / g.norm(), "all zero made 'w' infinite or NaN"),
+        pytest.param(torch.compiler.disable(lambda g: g), "fullgraph=True", marks=pytest.mark.slow),
+    ],
+)
+def test_a_strict_check_finds_the_usual_bugs_of_a_new_rule(formula, cause):
+    tx = fo.chain(type("own", (_with_formula,), {"formula": formula})(), fo.sgd(0.1))
+    check_transformation(tx, random_params({"w": (2, 3)}), steps=2)
+    with pytest.raises(AssertionError, match=cause):
+        check_transformation(tx, random_params({"w": (2, 3)}), steps=2, strict=True)
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.slow
+def test_what_is_built_in_passes_a_strict_check(name, request):
+    if not request.config.getoption("--exhaustive") and name not in ("sam", "sophia", "dpsgd"):
+        pytest.skip("Other tests have each of these transforms.")
+    params = {**random_params({"0.weight": (3, 2), "0.bias": (3,)}), "0.count": torch.tensor(2)}
+    check_transformation(runnable(name), params, steps=4, strict=True)
+
+
+def test_hyperparameters_come_from_all_over_their_range():
+    drawn = []
+
+    @settings(max_examples=60)
+    @given(strategies.hyperparameters(fo.adam))
+    def draw(options):
+        drawn.append(options)
+        fo.adam(**options)
+
+    draw()
+    assert drawn[0].keys() == {"lr", "betas", "eps", "weight_decay"}
+    betas = [beta for options in drawn for beta in options["betas"]]
+    assert min(betas) == 0 and 0.99 < max(betas) < 1
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "sgd", "optimistic_adam"])
+@given(data=st.data())
+def test_hard_gradients_give_the_same_finite_weights_in_each_way(name, data):
+    params = random_params({"row": (1, 4), "square": (3, 3), "stack": (2, 3, 2)})
+    options = data.draw(strategies.hyperparameters(getattr(fo, name)))
+    tx = getattr(fo, name)(
+        **options | ({"eps": options["eps"] or 1e-8} if "eps" in options else {})
+    )
+    grads = data.draw(st.lists(strategies.gradients(params), min_size=2, max_size=2))
+    pure, in_place = (
+        trained(form, tx, params, 2, lambda _, t: grads[t]) for form in ("pure", "step")
+    )
+    assert all(w.isfinite().all() for w in pure.values())
+    close(in_place, pure)
 
 
 def test_it_notices_a_fault_of_the_engine(monkeypatch):

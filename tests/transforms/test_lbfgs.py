@@ -380,11 +380,11 @@ def test_what_cannot_work_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             build()
-    with pytest.raises(TypeError, match="only options"):
+    with pytest.raises(TypeError, match="treats all of its leaves alike"):
 
         @dataclasses.dataclass(frozen=True)
-        class scheduled(fo.TreeRule):
-            lr: fo.Hyper
+        class selective(fo.TreeRule):
+            decayed: fo.Mask
 
 
 def test_a_closure_that_cannot_be_repeated_is_refused():

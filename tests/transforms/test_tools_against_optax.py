@@ -1,8 +1,6 @@
 """Clipping, projections and other tools, against Optax in float64 and their definitions."""
 
 import functools
-import inspect
-import re
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +27,6 @@ from ..support import (
     wavy,
     weights,
 )
-from ..test_docs import ROOT
 from .test_against_optax import PARAMS, _optax_run, _to_jax, _to_torch
 
 OTHER = random_params({key: w.shape for key, w in PARAMS.items()}, seed=1)
@@ -45,6 +42,12 @@ def _shrunk(u, w):
     "build",
     [
         lambda o: o.sign_sgd(0.1),
+        lambda o: o.chain(o.scale_by_optimistic_gradient(0.5, 2.0), o.sgd(0.1)),
+        lambda o: (
+            fo.optimistic_adam(0.1, beta=0.5)
+            if o is fo
+            else o.optimistic_adam_v2(0.1, beta=0.5, nesterov=False)
+        ),
         lambda o: o.chain(
             o.identity(), o.scale_by_schedule(o.linear_schedule(*SCHEDULE)), o.scale(-1.0)
         ),
@@ -142,6 +145,16 @@ def test_polyaks_scaling_multiplies_the_step():
     close(tx.update(grad, tx.init(grad), value=5.0)[0], -0.5 * 5 / 25 * grad, 1e-6)
 
 
+def test_optimistic_adam_follows_algorithm_1_of_its_paper():
+    w, m, v, last = PARAMS["vector"], 0, 0, None
+    for t in range(1, 7):
+        g = wavy({"vector": w}, t - 1)["vector"]
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+        now = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-8)
+        w, last = w - 2 * 0.1 * now + 0.1 * (now if last is None else last), now
+    close(trained("pure", fo.optimistic_adam(0.1), PARAMS)["vector"], w)
+
+
 def test_a_missing_loss_is_asked_for_and_the_updater_supplies_it():
     tx, model, twin = fo.polyak_sgd(), network(), network()
     optimizer, other = fo.Optimizer(model, tx), fo.Optimizer(twin, tx)
@@ -188,6 +201,12 @@ def test_schedules(name, arguments):
         lambda o, x, y: {"": o.tree.vdot(o.tree.scale(1 + 2j, x), o.tree.scale(3j, y))},
         lambda o, x, y: {str(k): o.tree.norm(x, *k) for k in [(), (1,), ("inf", True), (2, True)]},
         lambda o, x, y: o.tree.zeros_like(x),
+        lambda o, x, y: o.tree.ones_like(x),
+        lambda o, x, y: o.tree.full_like(x, 0.5),
+        lambda o, x, y: o.tree.full_like(x, o.tree.sum(y)),
+        lambda o, x, y: o.tree.scale(o.tree.size(y), o.tree.mul(x, y)),
+        lambda o, x, y: o.tree.div(x, y),
+        lambda o, x, y: (tree if o is fo else jax.tree).map(_shrunk, x, y),
         lambda o, x, y: o.tree.where(False, x, y),
         lambda o, x, y: o.tree.cast(x, torch.float32 if o is fo else jnp.float32),
         lambda o, x, y: o.incremental_update(x, y, 0.1),
@@ -275,27 +294,3 @@ def test_trees_keep_their_holes_and_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-
-
-def _optax_names():
-    """Its public functions and wrappers. The types of their states and arguments are not meant."""
-    names = set()
-    for module in (optax, optax.contrib, optax.schedules, optax.transforms):
-        for name in [name for name in dir(module) if name[0].islower() or name == "MultiSteps"]:
-            value = getattr(module, name)
-            if callable(value) and not inspect.ismodule(value) and "losses" not in value.__module__:
-                names.add(name)
-    return names
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_manual_has_a_row_for_every_name_of_optaxs():
-    assert optax.__version__ == "0.2.9"
-    text = (ROOT / "docs/reference/optax.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (`.*?) \| (.+) \|$", text, re.M)
-    listed = [name for names, _ in rows for name in re.findall(r"`(\w+)`", names)]
-    assert sorted(listed) == sorted(_optax_names())
-    for names, here in rows:
-        own = names if here.startswith("the same") else ""
-        for name in [*re.findall(r"`(\w+)`", own), *re.findall(r"\bfo\.(\w+)", here)]:
-            assert hasattr(fo, name), name

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._rule.numerics import working_dtype
+from ..._rule.overhead import ADD_TO, COPY, WITHOUT_NUMBERS, with_torch_functions
 from ..._rule.tracing import as_function, aten
 from ..kernel import (
     START,
@@ -24,7 +25,6 @@ from ..kernel import (
     run_kernel,
 )
 from .lowering import KernelGraph, alike, destinations, is_leaf, kernel_graph
-from .overhead import ADD_TO, COPY, WITHOUT_NUMBERS, with_torch_functions
 from .temporaries import Temporary, share_memory, takes_out, without_needless_passes
 
 _SUMMED_AT_ONCE = 1 << 15  # A float32 sum over more values than this loses digits.

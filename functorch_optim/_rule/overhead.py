@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._compat.torch_private import outside_transforms
-from ..._rule.fields import is_number
-from ..._rule.tracing import aten
+from .._compat.torch_private import outside_transforms
+from .fields import is_number
+from .tracing import aten
 
 COPY, ADD_TO = aten.copy_.default, aten.add_.Tensor
 # torch's function for an operator has half of its overhead. These also take `out=`.
@@ -44,6 +44,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.rsub.Tensor: torch.rsub,
     aten.select.int: torch.select,
     aten.stack.default: torch.stack,
+    aten.sum.default: torch.sum,
     aten.sum.dim_IntList: torch.sum,
     aten.unbind.int: torch.unbind,
 }

@@ -1,0 +1,92 @@
+"""Products with the Hessian of the loss that a closure computes."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from .._engine.sharding import mean_across_ranks
+from .._step.asking import twice_differentiable
+from .._step.objective import Grads
+from .._trees.pairs import as_pairs
+from .._trees.shards import has_other_ranks
+from .._trees.sparse import made_dense
+from .replay import unsynced
+
+
+class _KeepingGraphs(TorchFunctionMode):
+    """Gives each `backward()` inside it `create_graph=True`.
+
+    So a closure need not pay for that on the steps that take no product, and a framework's serves.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (Tensor.backward, torch.autograd.backward):
+            return func(*args, **(kwargs or {}))
+        with warnings.catch_warnings():  # The caller drops these gradients, which ends the cycle.
+            warnings.filterwarnings("ignore", "Using backward.. with create_graph=True")
+            return func(*args, **{**(kwargs or {}), "create_graph": True, "retain_graph": True})
+
+
+def hessian_products(
+    closure: Callable[[], Any], params: Sequence[Tensor], vectors: Grads, module: nn.Module | None
+) -> Grads:
+    """Call the closure, and differentiate its gradients along the vectors, which are real."""
+    groups = [module.process_group] if isinstance(module, DistributedDataParallel) else []
+    if has_other_ranks() and not groups:
+        raise ValueError(
+            "Each rank would multiply by the Hessian of its own batch, so the replicas would part. "
+            "Give fo.Optimizer the DistributedDataParallel model, as params or as module=."
+        )
+    # DDP would overwrite the gradients with their mean, which has no graph.
+    with unsynced(module, bool(groups)), twice_differentiable(), _KeepingGraphs():
+        closure()
+    given = {i: x for i, x in enumerate(vectors) if x is not None and params[i].requires_grad}
+    grads = {i: made_dense(as_pairs(params[i].grad)) for i in given}
+    terms = [(g * given[i]).sum() for i, g in grads.items() if g is not None and g.requires_grad]
+    if not terms:
+        raise ValueError(
+            "The closure's gradients have no graph, so their product with the Hessian would be 0. "
+            "It must call backward() on the loss, and must not detach or replace the gradients."
+        )
+    found = torch.autograd.grad(terms, [params[i] for i in given], materialize_grads=True)
+    means = [mean_across_ranks(made_dense(as_pairs(x.detach())), groups) for x in found]
+    return list(map(dict(zip(given, means, strict=True)).get, range(len(vectors))))
+
+
+def differentiable(
+    at: Callable[[Grads, bool], tuple[Tensor, Grads]],
+    hvp: Callable[[Grads, Grads], Grads],
+    point: Grads,
+) -> tuple[Tensor, Grads]:
+    """`at(point)` with its derivative, which copying the point into the model would cut off."""
+    value, *grads = _Evaluation.apply(at, hvp, *point)  # type: ignore[no-untyped-call]
+    return value, grads
+
+
+class _Evaluation(torch.autograd.Function):
+    """The loss and its gradient, whose derivatives are that gradient and the Hessian."""
+
+    @staticmethod
+    def forward(ctx: Any, at: Any, hvp: Any, *point: Tensor | None) -> tuple[Tensor | None, ...]:
+        value, found = at([None if x is None else x.detach() for x in point], True)
+        grads = [made_dense(dict(enumerate(found)).get(i)) for i in range(len(point))]
+        ctx.hvp = hvp
+        ctx.save_for_backward(*point, *grads)
+        return value, *grads
+
+    @staticmethod
+    def backward(ctx: Any, of_value: Tensor, *of_grads: Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("In fo.Optimizer, an Objective has no third derivatives.")
+        point, grads = ctx.saved_tensors[: len(of_grads)], ctx.saved_tensors[len(of_grads) :]
+        found = zip(point, grads, ctx.hvp(of_grads, point), strict=True)
+        return (
+            None,
+            None,
+            *[None if w is None or h is None else h + of_value * g for w, g, h in found],
+        )

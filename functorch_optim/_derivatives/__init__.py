@@ -1,0 +1,1 @@
+"""Derivatives through training: functions over the pure update, apart from the engine."""

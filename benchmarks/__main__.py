@@ -133,7 +133,7 @@ def fine_tuning_table(options: argparse.Namespace) -> None:
 def matrices_table(options: argparse.Namespace) -> None:
     table("Matrix optimizers", "shapes", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
     for name, size in matrices.SIZES.items():
-        for rows in (matrices.muon, matrices.soap):
+        for rows in matrices.COMPARISONS:
             shapes = matrices.hidden_matrices(*size)
             for ours, peer, ratio in rows(shapes, options.device, options.seconds):
                 line(name, ours, peer, *cells(ratio))

@@ -1,6 +1,7 @@
-"""Muon and SOAP against their peers, on the hidden matrices of a transformer."""
+"""The matrix optimizers against their peers, on the hidden matrices of a transformer."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -8,8 +9,10 @@ import functorch_optim as fo
 
 from .contenders import DECAY, LR, Problem, Step
 from .shapes import Shapes
-from .timing import Ratio, compare
+from .timing import Ratio, compare, seconds
 
+Build = Callable[[Problem], torch.optim.Optimizer]
+Rows = Iterator[tuple[str, str, Ratio]]
 FREQUENCY = 10
 SIZES = {"12 layers of width 192": (12, 192), "2 layers of width 512": (2, 512)}
 
@@ -23,7 +26,7 @@ def hidden_matrices(layers: int, width: int) -> Shapes:
     }
 
 
-def _cycle(problem: Problem, build: Callable[[Problem], torch.optim.Optimizer]) -> Step:
+def _cycle(problem: Problem, build: Build) -> Step:
     """The steps from one decomposition to the next, on changing gradients as in training."""
     optimizer = build(problem)
 
@@ -37,18 +40,33 @@ def _cycle(problem: Problem, build: Callable[[Problem], torch.optim.Optimizer]) 
     return steps
 
 
-def _ours(tx: fo.GradientTransformation) -> Callable[[Problem], torch.optim.Optimizer]:
+def _ours(tx: fo.GradientTransformation) -> Build:
     return lambda problem: fo.Optimizer(problem.params, tx)
 
 
-def muon(shapes: Shapes, device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
+def muon(shapes: Shapes, device: str, budget: float) -> Rows:
     theirs = torch.optim.Muon(Problem(shapes, device).params, LR, DECAY)
     for name, bfloat16 in (("Muon, bf16", True), ("Muon, float32", False)):
         ours = _ours(fo.muon(LR, weight_decay=DECAY, bfloat16=bfloat16))(Problem(shapes, device))
         yield name, "torch Muon, bf16", compare(ours.step, theirs.step, device, budget)
 
 
-def soap(shapes: Shapes, device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
+def normuon(shapes: Shapes, device: str, budget: float) -> Rows:
+    import pytorch_optimizer
+
+    def peer(foreach: bool) -> Step:
+        group = {"params": Problem(shapes, device).params, "use_muon": True}
+        return pytorch_optimizer.NorMuon([group], LR, weight_decay=DECAY, foreach=foreach).step
+
+    theirs = min(
+        map(peer, (False, True)), key=lambda step: min(seconds(step, device) for _ in range(2))
+    )
+    for name, bfloat16 in (("NorMuon, bf16", True), ("NorMuon, float32", False)):
+        ours = _ours(fo.normuon(LR, weight_decay=DECAY, bfloat16=bfloat16))(Problem(shapes, device))
+        yield name, "pytorch_optimizer NorMuon, bf16", compare(ours.step, theirs, device, budget)
+
+
+def soap(shapes: Shapes, device: str, budget: float) -> Rows:
     """All rotate both axes of each matrix, in float32."""
     import heavyball
     import pytorch_optimizer
@@ -62,9 +80,64 @@ def soap(shapes: Shapes, device: str, budget: float) -> Iterator[tuple[str, str,
             problem.params, LR, **shared
         ),
     }
-    ours = _cycle(Problem(shapes, device), _ours(fo.soap(LR, **shared)))
-    for name, build in peers.items():
+    return _in_cycles("SOAP", fo.soap(LR, **shared), peers, shapes, device, budget)
+
+
+def shampoo(shapes: Shapes, device: str, budget: float) -> Rows:
+    """All have blocks of up to 1,024, and graft. The peer has two ways to find its roots."""
+    import pytorch_optimizer
+
+    def peer(problem: Problem, use_svd: bool) -> torch.optim.Optimizer:
+        return pytorch_optimizer.ScalableShampoo(
+            problem.params,
+            LR,
+            weight_decay=DECAY,
+            decoupled_weight_decay=True,
+            start_preconditioning_step=FREQUENCY,
+            preconditioning_compute_steps=FREQUENCY,
+            block_size=1024,
+            graft_type=3,  # That is RMSprop, the nearest to Adam that it has.
+            nesterov=False,
+            use_svd=use_svd,
+        )
+
+    peers = {
+        "pytorch_optimizer ScalableShampoo, SVD": functools.partial(peer, use_svd=True),
+        "pytorch_optimizer ScalableShampoo, Newton": functools.partial(peer, use_svd=False),
+    }
+    tx = fo.shampoo(LR, weight_decay=DECAY, precondition_frequency=FREQUENCY)
+    return _in_cycles("Shampoo", tx, peers, shapes, device, budget)
+
+
+def psgd(shapes: Shapes, device: str, budget: float) -> Rows:
+    """All have a dense factor for both axes, in float32, which learns at one step in ten."""
+    import heavyball
+    import pytorch_optimizer
+
+    shared = {"weight_decay": DECAY, "preconditioner_update_probability": 1 / FREQUENCY}
+    peers = {
+        "HeavyBall PSGDKron": lambda problem: heavyball.PSGDKron(problem.params, LR, **shared),
+        "pytorch_optimizer Kron": lambda problem: pytorch_optimizer.Kron(
+            problem.params, LR, weight_decay=DECAY, pre_conditioner_update_probability=1 / FREQUENCY
+        ),
+    }
+    return _in_cycles("PSGD", fo.psgd_kron(LR, **shared), peers, shapes, device, budget)
+
+
+def _in_cycles(
+    name: str,
+    tx: fo.GradientTransformation,
+    peers: Mapping[str, Build],
+    shapes: Shapes,
+    device: str,
+    budget: float,
+) -> Rows:
+    ours = _cycle(Problem(shapes, device), _ours(tx))
+    for peer, build in peers.items():
         theirs = _cycle(Problem(shapes, device), build)
         ratio = compare(ours, theirs, device, budget, warm_ups=2, least=3)
         a_step = {"ours_ms": ratio.ours_ms / FREQUENCY, "peer_ms": ratio.peer_ms / FREQUENCY}
-        yield "SOAP", name, ratio._replace(**a_step)
+        yield name, peer, ratio._replace(**a_step)
+
+
+COMPARISONS = (muon, normuon, soap, shampoo, psgd)

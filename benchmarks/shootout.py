@@ -28,6 +28,9 @@ def _schedule(peak: float) -> fo.Schedule:
 OPTIMIZERS: dict[str, Callable[[float], fo.GradientTransformation]] = {
     "AdamW": lambda lr: fo.adamw(_schedule(lr), betas=BETAS, **_DECAYED),
     "Muon with AdamW": lambda lr: fo.muon_with_adamw(_schedule(lr), betas=BETAS, **_DECAYED),
+    "NorMuon with AdamW": lambda lr: fo.normuon_with_adamw(_schedule(lr), betas=BETAS, **_DECAYED),
+    "Shampoo": lambda lr: fo.shampoo(_schedule(lr), betas=BETAS, **_DECAYED),
+    "PSGD": lambda lr: fo.psgd_kron(_schedule(lr), **_DECAYED),
     "SOAP": lambda lr: fo.soap(_schedule(lr), betas=BETAS, **_DECAYED),
     "cautious AdamW": lambda lr: fo.chain(
         fo.cautious(fo.scale_by_adam(BETAS)),

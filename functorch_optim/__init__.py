@@ -74,12 +74,14 @@ from ._transforms.momentum import ema, sgd, trace
 from ._transforms.muon import muon, muon_with_adamw, scale_by_muon
 from ._transforms.nadam import nadam, scale_by_nadam
 from ._transforms.noise import add_noise
+from ._transforms.normuon import normuon, normuon_with_adamw, scale_by_row_rms
 from ._transforms.novograd import novograd, scale_by_novograd
 from ._transforms.optimistic import optimistic_adam, scale_by_optimistic_gradient
 from ._transforms.plateau import reduce_on_plateau
 from ._transforms.polyak import polyak_sgd, scale_by_polyak
 from ._transforms.privacy import differentially_private_aggregate, dpsgd
 from ._transforms.prodigy import prodigy, scale_by_prodigy
+from ._transforms.psgd import psgd_kron, scale_by_psgd_kron
 from ._transforms.radam import radam, scale_by_radam
 from ._transforms.rmsprop import rmsprop, scale_by_rms
 from ._transforms.rounding import compensate_rounding, stochastic_rounding
@@ -92,6 +94,7 @@ from ._transforms.schedule_free import (
     schedule_free_adamw,
     schedule_free_sgd,
 )
+from ._transforms.shampoo import scale_by_shampoo, shampoo
 from ._transforms.sign import scale_by_sign, sign_sgd
 from ._transforms.soap import scale_by_soap, soap
 from ._transforms.sophia import scale_by_sophia, sophia
@@ -103,15 +106,17 @@ from ._transforms.weights import average_weights, lookahead
 from ._transforms.yogi import scale_by_yogi, yogi
 from ._transforms.zoom import scale_by_zoom_linesearch
 from ._trees.hidden import fused_experts, hidden_matrices
-from ._trees.selectors import Mask, Selector, glob, instance_of, min_ndim, regex
+from ._trees.selectors import Mask, Selector, glob, instance_of, min_ndim, min_size, regex
 from ._updater.updater import Updater
 from ._wrappers.chain import chain, named
 from ._wrappers.comparison import cautious, compared
 from ._wrappers.compression import compress_state
 from ._wrappers.gates import apply_if_finite, gated, multi_steps
+from ._wrappers.grafting import graft
 from ._wrappers.groups import Group, times, with_groups
 from ._wrappers.layer_decay import with_layer_decay
 from ._wrappers.partition import freeze, masked, partition
+from ._wrappers.spikes import skip_spikes
 
 __all__ = [
     "Ascent",
@@ -178,6 +183,7 @@ __all__ = [
     "gated",
     "glob",
     "global_norm",
+    "graft",
     "gsam",
     "hidden_matrices",
     "identity",
@@ -198,12 +204,15 @@ __all__ = [
     "masked",
     "metrics",
     "min_ndim",
+    "min_size",
     "minimize",
     "multi_steps",
     "muon",
     "muon_with_adamw",
     "nadam",
     "named",
+    "normuon",
+    "normuon_with_adamw",
     "novograd",
     "optimistic_adam",
     "optimizer_class",
@@ -215,6 +224,7 @@ __all__ = [
     "polynomial_schedule",
     "prodigy",
     "project",
+    "psgd_kron",
     "radam",
     "reduce_on_plateau",
     "regex",
@@ -243,13 +253,16 @@ __all__ = [
     "scale_by_optimistic_gradient",
     "scale_by_polyak",
     "scale_by_prodigy",
+    "scale_by_psgd_kron",
     "scale_by_radam",
     "scale_by_rms",
+    "scale_by_row_rms",
     "scale_by_rprop",
     "scale_by_rss",
     "scale_by_schedule",
     "scale_by_schedule_free",
     "scale_by_schedule_free_sgd",
+    "scale_by_shampoo",
     "scale_by_sign",
     "scale_by_soap",
     "scale_by_sophia",
@@ -262,7 +275,9 @@ __all__ = [
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
+    "shampoo",
     "sign_sgd",
+    "skip_spikes",
     "soap",
     "solve_cg",
     "solve_gmres",

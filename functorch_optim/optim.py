@@ -1,7 +1,7 @@
 """torch.optim's classes, with its calls: `from functorch_optim import optim` is the only change.
 
-Each takes the arguments of its namesake, and also `compile`, `module` and `step_in_backward`, as
-`fo.Optimizer` does. `foreach`, `fused` and `capturable` choose among torch's kernels, and have no
+Each takes the arguments of its namesake, and also the keywords of `fo.Optimizer`, such as
+`compile`. `foreach`, `fused` and `capturable` choose among torch's kernels, and have no
 effect here. Each is a subclass of its namesake. Any other name, such as
 `lr_scheduler`, is torch's own.
 """
@@ -36,9 +36,13 @@ from ._transforms.muon import muon as _muon
 from ._transforms.nadam import nadam as _nadam
 from ._transforms.radam import radam as _radam
 from ._transforms.rmsprop import rmsprop as _rmsprop
+from ._transforms.rounding import stochastic_rounding as _rounding
 from ._transforms.rprop import rprop as _rprop
 from ._transforms.sparse_adam import sparse_adam as _sparse_adam
 from ._transforms.zoom import scale_by_zoom_linesearch as _zoom
+from ._trees.selectors import min_size as _min_size
+from ._wrappers.chain import chain as _chain
+from ._wrappers.compression import compress_state as _compress_state
 
 __all__ = [
     "ASGD",
@@ -49,6 +53,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamW8bit",
     "Adamax",
     "Muon",
     "NAdam",
@@ -80,7 +85,7 @@ class _LikeTorch(_adapter.Optimizer):
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     def __init__(self, params: _adapter.Params, *args: Any, **kwargs: Any) -> None:
-        own = _own_keywords(kwargs)
+        own = _own_keywords(kwargs, self._signature)
         call = self._signature.bind(params, *args, **kwargs)
         call.apply_defaults()
         options = {key: value for key, value in call.arguments.items() if key != "params"}
@@ -164,6 +169,44 @@ class Muon(_LikeTorch, torch.optim.Muon, chain=_muon):
 
 class SparseAdam(_LikeTorch, torch.optim.SparseAdam, chain=_sparse_adam):
     """`torch.optim.SparseAdam`, on the chain `fo.sparse_adam`. It takes dense gradients too."""
+
+
+class AdamW8bit(_adapter.Optimizer):
+    """AdamW with int8 state, called as bitsandbytes' and torchao's classes of this name are.
+
+    It is `fo.compress_state(fo.adamw(...), torch.int8)` for the parameters with `min_8bit_size`
+    elements or more. `bf16_stochastic_round` adds `fo.stochastic_rounding`. `block_size`,
+    `block_wise` and `is_paged` have no effect: a block has 64 values, and nothing is paged. It
+    loads the checkpoints of `torch.optim.AdamW`, but not those of the two namesakes.
+    """
+
+    def __init__(
+        self,
+        params: _adapter.Params,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        *,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
+        block_size: int = 256,
+        bf16_stochastic_round: bool = False,
+        **own: Any,
+    ) -> None:
+        if optim_bits not in (8, 32) or args is not None or percentile_clipping != 100:
+            raise ValueError(
+                "AdamW8bit takes optim_bits, args and percentile_clipping only at their defaults. "
+                "Pass each value as a keyword, and clip with fo.clip_by_global_norm in a chain."
+            )
+        adamw = _adamw(lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        tx = _compress_state(adamw, torch.int8, _min_size(min_8bit_size))
+        super().__init__(params, _chain(tx, *[_rounding()] * bf16_stochastic_round), **own)
 
 
 class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):

@@ -8,5 +8,15 @@ from ._transforms.adan import proximal_descent
 from ._transforms.sam import gsam_ascent, gsam_descent
 from ._transforms.scaling import negate_if
 from ._transforms.weights import sync_slow_weights
+from ._wrappers.grafting import match_length
+from ._wrappers.spikes import check_spikes
 
-__all__ = ["gsam_ascent", "gsam_descent", "negate_if", "proximal_descent", "sync_slow_weights"]
+__all__ = [
+    "check_spikes",
+    "gsam_ascent",
+    "gsam_descent",
+    "match_length",
+    "negate_if",
+    "proximal_descent",
+    "sync_slow_weights",
+]

@@ -33,6 +33,8 @@ RATE = fo.linear_schedule(0.02, 0.01, 8)
 _REQUIRED = {
     "lr": RATE,
     "tx": fo.adam(RATE),
+    "direction": fo.sgd(1.0, momentum=0.5),
+    "magnitude": fo.adam(RATE),
     "name": "inner",
     "dtype": torch.int8,
     "label": "grad",
@@ -105,6 +107,7 @@ EVERYTHING = [name for name in fo.__all__ if _builds_a_transformation(getattr(fo
 NAMES = [name for name in EVERYTHING if not _needs_more_than_gradients(name)]
 _FUNCTIONS = [getattr(fo, name) for name in NAMES if inspect.isfunction(getattr(fo, name))]
 OPTIMIZERS = [f.__name__ for f in _FUNCTIONS if "lr" in inspect.signature(f).parameters]
+NAMESAKES = [name for name in fo.optim.__all__ if name != "AdamW8bit"]  # torch has these too.
 
 
 def runnable(name, **overrides):
@@ -118,7 +121,7 @@ def runnable(name, **overrides):
             if {"weights", "constraint", "rounding"} & set(roles)
             else fo.chain(tx, rate)
         )
-    if name.endswith("muon"):
+    if name.endswith(("muon", "row_rms")):
         tx = fo.partition({"muon": (fo.min_ndim(2), tx), "rest": (None, fo.sgd(RATE))})
     return tx
 

@@ -41,19 +41,26 @@ def test_train_from_recipe():
     assert accuracies(run("train_from_recipe.py", "recipe.yaml"))[-1] > 95
 
 
+def torchrun(ranks, *command):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run("-m", "torch.distributed.run", *loopback, f"--nproc-per-node={ranks}", *command)
+
+
 @pytest.mark.slow
 def test_torchrun_trains_and_resumes(tmp_path):
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        *loopback,
-        "--nproc-per-node=2",
-        "distributed.py",
-        tmp_path,
-    ]
-    (first,), (second,) = (accuracies(run(*torchrun, "--epochs", epochs)) for epochs in (1, 2))
+    command = ["distributed.py", tmp_path, "--epochs"]
+    (first,), (second,) = (accuracies(torchrun(2, *command, epochs)) for epochs in (1, 2))
     assert second > first > 80
+
+
+@pytest.mark.slow
+def test_pretraining_resumes_on_another_number_of_ranks(tmp_path):
+    def loss(ranks, folder, *options):
+        output = torchrun(ranks, "pretrain.py", __file__, tmp_path / folder, "--steps=12", *options)
+        return float(re.search(r"held-out loss ([\d.]+), 0 steps skipped", output)[1])
+
+    halfway, resumed = loss(2, "stopped", "--stop-at=6"), loss(1, "stopped")
+    assert resumed == pytest.approx(loss(1, "unbroken"), abs=2e-3) and resumed < halfway < 5
 
 
 @pytest.mark.slow

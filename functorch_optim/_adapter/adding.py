@@ -10,7 +10,6 @@ from torch import Tensor
 from .._plan.plan import Plan
 from .._step.checkpoint import FORMAT_VERSION
 from .._step.evaluation import has_eval_weights
-from .._trees.names import aliases_in
 from .evaluation import TRAIN_MODE, in_eval_mode
 from .groups import resolve, with_names
 from .reader import GroupReader
@@ -29,7 +28,7 @@ def add_groups(
         # A mask that needs the whole tree raises, and so does bad input, but with no true place.
         with contextlib.suppress(ValueError):
             return _add_unseen(optimizer, adapter, added)
-    groups, defaults = resolve(adapter.tx, aliases_in(adapter.module), existing, added, False)
+    groups, defaults = resolve(adapter.tx, adapter.aliases(), existing, added, False)
     groups = _checked(optimizer, adapter, groups)
     reader = adapter.read([*existing, *groups], optimizer.state)
     if existing:

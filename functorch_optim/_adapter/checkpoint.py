@@ -15,7 +15,6 @@ from .._step.checkpoint import FORMAT_VERSION, check_origin
 from .._step.regrouped import outdated_keys, regrouped_leaves, warn_of_restarts
 from .._trees.leaves import Members
 from .._trees.messages import listing
-from .._trees.names import aliases_in
 from .decay_placement import DECOUPLED
 from .evaluation import TRAIN_MODE, TRAIN_PARAMS
 from .like_torch import with_own_keys
@@ -72,7 +71,7 @@ def read_checkpoint(
     entries = [{} if p is None else listed(by_id.get(str(p.id))) for p in partners]
     if ours:
         entries = with_live_scalars(entries, groups, optimizer.state, adapter.unlisted)
-    ungrouped = UngroupedPlan(adapter.tx, groups, aliases_in(adapter.module))
+    ungrouped = UngroupedPlan(adapter.tx, groups, adapter.aliases())
     never_loaded = were_never_loaded(entries, ungrouped.stages)
     from_torch = not ours or never_loaded or has_been_through_torch(entries, saved_groups)
     regrouped = regrouped_leaves(ungrouped.builder.leaves) if strict else frozenset()

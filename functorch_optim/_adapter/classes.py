@@ -11,6 +11,7 @@ from .optimizer import Optimizer, Params
 
 Factory = Callable[..., GradientTransformation]
 _OWN = ("params", "compile", "module", "step_in_backward")
+_GROUPS = ("replicas", "pipeline")  # These came later, so a function's own arguments win.
 
 
 class _FromFactory(type):
@@ -29,22 +30,26 @@ def with_own_arguments(signature: inspect.Signature) -> inspect.Signature:
     own, given = inspect.signature(Optimizer.__init__).parameters, signature.parameters.values()
     named = [p for p in given if p.kind != p.VAR_KEYWORD and p.name not in ("self", *_OWN)]
     rest = [p for p in given if p.kind == p.VAR_KEYWORD]
-    keywords = [own[name] for name in _OWN[1:]]
+    keywords = [own[name] for name in _own_names(signature)[1:]]
     return inspect.Signature([own["self"], own["params"], *named, *keywords, *rest])
 
 
-def own_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _own_names(signature: inspect.Signature) -> list[str]:
+    return [*_OWN, *[name for name in _GROUPS if name not in signature.parameters]]
+
+
+def own_keywords(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
     """Take those of `Optimizer` out of a call's keywords."""
-    return {name: kwargs.pop(name) for name in _OWN if name in kwargs}
+    return {name: kwargs.pop(name) for name in _own_names(signature) if name in kwargs}
 
 
 @functools.cache
 def optimizer_class(factory: Factory) -> Callable[..., Optimizer]:
     """Make a subclass of `fo.Optimizer` from a function that returns a chain.
 
-    It is called as `cls(params, *args, **kwargs)`. It takes `compile`, `module` and
-    `step_in_backward` as `fo.Optimizer` does, and hands the rest to the function. The class and its
-    instances can be pickled if the function can.
+    It is called as `cls(params, *args, **kwargs)`. It takes the keywords of `fo.Optimizer`, such as
+    `compile`, and hands the rest to the function. The class and its instances can be pickled if the
+    function can.
 
     Args:
         factory: The function, such as `fo.lion`.
@@ -69,7 +74,7 @@ def optimizer_class(factory: Factory) -> Callable[..., Optimizer]:
         )
 
     def __init__(self: Optimizer, params: Params, *args: Any, **kwargs: Any) -> None:
-        own = own_keywords(kwargs)
+        own = own_keywords(kwargs, signature)
         Optimizer.__init__(self, params, factory(*args, **kwargs), **own)
 
     __init__.__signature__ = with_own_arguments(signature)  # type: ignore[attr-defined]

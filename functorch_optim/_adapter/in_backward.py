@@ -16,13 +16,12 @@ from .._engine.engine import PartialStep
 from .._engine.layout import PACK_BELOW
 from .._plan.builder import stages_without_leaves
 from .._plan.stage import Stage
-from .._rule.formula import formula_of
 from .._rule.roles import Ascent, has_role
-from .._rule.rule import options_only
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
 from .._trees.shards import has_other_ranks
 from .evaluation import require_train_mode
+from .ranks import mixes_leaves
 from .reader import Source
 from .state import AdapterState
 from .ungrouped import params_of
@@ -43,13 +42,16 @@ def _why_not(stage: Stage) -> str | None:
         return "needs all gradients before it moves a weight"
     if rule.sums and not rule.sums_per_leaf:
         return "sums over all parameters, which needs all gradients first"
-    has_values_by_leaf = rule.sums or rule.leaf_scalars or not rule.needs_grad
-    if has_values_by_leaf and formula_of(options_only(rule)).mixes_leaves():
+    if mixes_leaves(stage):
         return "may work out its scalars from those of several leaves"
     return None
 
 
-def check_chain(tx: GradientTransformation) -> None:
+def check_chain(tx: GradientTransformation, pipeline: object) -> None:
+    if pipeline is not None:
+        raise ValueError(
+            f"A pipeline's schedule adds up and scales the gradients of several passes. {_DROP}"
+        )
     for stage in stages_without_leaves(tx):
         if (reason := _why_not(stage)) is not None:
             raise ValueError(
@@ -58,12 +60,16 @@ def check_chain(tx: GradientTransformation) -> None:
             )
 
 
-def check_one_process(params: Sequence[Tensor]) -> None:
-    """Nothing shows whether DDP, or a loop of the user's, is going to average the gradients."""
-    if has_other_ranks() or any(map(is_dtensor, params)):
+def check_averaged(params: Sequence[Any]) -> None:
+    """FSDP2 calls the hooks once it has averaged the gradients. DDP or a loop does that later."""
+    if not (params and has_other_ranks()):
+        return
+    sizes = [param.device_mesh.size() if is_dtensor(param) else 0 for param in params]
+    if 0 in sizes or max(sizes) < torch.distributed.get_world_size():
         raise ValueError(
-            "step_in_backward does not work with DDP or FSDP2: each rank would step before the "
-            f"gradients are averaged. {_DROP}"
+            "With several ranks, step_in_backward needs FSDP2 around all parameters and over all "
+            "ranks. Under DDP, each rank would step before the gradients are averaged. "
+            f"Call fully_shard before you build the optimizer. Otherwise: {_DROP}"
         )
 
 
@@ -127,7 +133,7 @@ class BackwardSteps:
         params = [p for p in params if p.requires_grad and p.is_leaf and not is_lazy(p)]
         if list(map(id, params)) == self._hooked:
             return
-        check_one_process(params)
+        check_averaged(params)
         _remove(self._handles)
         method = weakref.WeakMethod(self._arrive)
 
@@ -168,7 +174,7 @@ class BackwardSteps:
                 )
             if not self._arrived:
                 require_train_mode(optimizer)
-                check_one_process([param])
+                check_averaged([p for p in params_of(optimizer.param_groups) if p.requires_grad])
             self._arrived.add(id(param))
             if not any(self._waiting):
                 self._step_at_the_end()

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, TypeVar, overload
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.callers import called_by_zero
 from .._compat.dummy_step import is_dummy_step
@@ -19,8 +21,9 @@ from .._trees.shards import has_other_ranks
 from .adding import add_groups
 from .checkpoint import LoadReport
 from .evaluation import add_training_weights, require_train_mode, set_mode
-from .groups import as_given, module_of
+from .groups import as_given, module_of, with_names
 from .in_backward import BackwardSteps, check_chain, refuse_lightnings_clip, take_over
+from .ranks import held_elsewhere, planned_together, ranks_of, shard_owned_state
 from .replay import MicroBatches
 from .saving import Load, completed
 from .second_pass import NO_SECOND_GRADIENT, Passes
@@ -50,6 +53,10 @@ class Optimizer(torch.optim.Optimizer):
             and the buffers that SAM's second pass must not change.
         step_in_backward: Step each parameter soon after its gradient is complete, and free that
             gradient. Call `step()` after each backward pass all the same: it ends the step.
+        replicas: A process group whose ranks hold the same weights and get the same gradients, as
+            under DDP. They share out the work of the rules that need whole leaves, such as Muon.
+        pipeline: A process group whose ranks hold different parameters. Each sum over the tree,
+            such as a global norm, spans them all.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1)
@@ -71,17 +78,25 @@ class Optimizer(torch.optim.Optimizer):
         compile: bool = False,
         module: nn.Module | None = None,
         step_in_backward: bool = False,
+        replicas: ProcessGroup | DeviceMesh | None = None,
+        pipeline: ProcessGroup | DeviceMesh | None = None,
     ) -> None:
         require_transformation("Optimizer", tx)
         if checked("step_in_backward", step_in_backward, Field(bool)):
-            check_chain(tx)
+            check_chain(tx, pipeline)
         self._adapter = AdapterState(tx, module_of(params, module), compile)
         self._adapter.torch_keys = self._torch_keys
+        self._adapter.ranks = ranks = ranks_of(replicas, pipeline)
         self._passes = Passes(self._adapter)
         # The base class adds groups one at a time, but patterns must see all of them at once.
         # It is named, because a class that replaces one of torch's also inherits from that.
         torch.optim.Optimizer.__init__(self, [{"params": []}], {})
-        plan = add_groups(self, self._adapter, as_given(params))
+        groups = as_given(params)
+        if ranks.pipeline is not None:
+            # This turns each iterator of parameters into a list, which can be read twice.
+            groups = [with_names(group, {}, ()) for group in groups]
+            self._adapter.elsewhere = held_elsewhere(ranks.pipeline, self._adapter.module, groups)
+        plan = planned_together(self, ranks, lambda: add_groups(self, self._adapter, groups))
         _refuse_partial_view(plan)
         _refuse_private_replicas(plan)
         warn_if_climbing(plan.distinct_routes, stacklevel=2)
@@ -191,6 +206,8 @@ class Optimizer(torch.optim.Optimizer):
             self._in_backward.require_no_open_step("functional()")
         if self._passes.running or self._passes.trials.running:
             raise ValueError("The model holds trial weights. Call functional() between steps.")
+        _refuse_pipeline(self._adapter, "A pure copy")
+        shard_owned_state(self)
         return pure_copy(self, self._adapter)
 
     def eval(self) -> None:
@@ -202,9 +219,13 @@ class Optimizer(torch.optim.Optimizer):
         set_mode(self, self._adapter, train=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout with a format version. It loads with `weights_only=True`."""
+        """torch's layout with a format version. It loads with `weights_only=True`.
+
+        With sharded parameters, call it on all ranks.
+        """
         if self._in_backward is not None:
             self._in_backward.require_no_open_step("a checkpoint")
+        shard_owned_state(self)
 
         def complete(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             return completed(self, self._adapter, checkpoint)
@@ -245,6 +266,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         adapter = self._adapter
+        _refuse_pipeline(adapter, "A pickle or a copy")
         return {
             **super().__getstate__(),
             **({} if self._in_backward is None else {_IN_BACKWARD: True}),
@@ -280,6 +302,10 @@ def unwrapped(optimizer: Any) -> Any:
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def in_a_pipeline(optimizer: torch.optim.Optimizer) -> bool:
+    return isinstance(optimizer, Optimizer) and optimizer._adapter.ranks.pipeline is not None
 
 
 def steps_in_backward(optimizer: Any) -> bool:
@@ -337,7 +363,8 @@ def _unguarded_step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any], loss: Any
 ) -> Any:
     adapter, passes, plan = optimizer._adapter, optimizer._passes, plan_of(optimizer)
-    if closure is None and not optimizer.state and is_dummy_step(optimizer.param_groups):
+    is_first = closure is None and not optimizer.state
+    if is_first and is_dummy_step(optimizer.param_groups, adapter.ranks.pipeline, adapter.is_new):
         adapter.make_blank_state(optimizer)
         add_training_weights(optimizer)
         return None
@@ -392,6 +419,14 @@ def _evaluated(
         return passes.run_closure(optimizer, closure, extras)
     with torch.enable_grad():
         return closure()
+
+
+def _refuse_pipeline(adapter: AdapterState, what: str) -> None:
+    if adapter.ranks.pipeline is not None:
+        raise ValueError(
+            f"{what} of this optimizer cannot hold the group of pipeline=, so its sums would be "
+            "this rank's alone. Use state_dict()."
+        )
 
 
 def _refuse_private_replicas(plan: Plan) -> None:

@@ -121,6 +121,7 @@ class Load:
         unlisted.store(groups, optimizer.state, saved.records)
         optimizer.state.update(self._loaded.foreign)
         adapter.unlisted, adapter.shown, adapter.is_blank = unlisted, {}, False
+        adapter.is_new = False
         adapter.adopt(None)
         adapter.show_schedules(optimizer)
 

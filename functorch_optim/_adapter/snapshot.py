@@ -12,7 +12,7 @@ from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._plan.values import PerLeaf, Value
 from .._rule.transformation import GradientTransformation, State
-from .._trees.leaves import Members, refuse_sharded
+from .._trees.leaves import Members
 from .._trees.messages import difference
 from .._trees.structure import map_tensors
 from .binding import stored_state
@@ -107,7 +107,6 @@ def pure_copy(
     reader = adapter.read(optimizer.param_groups, optimizer.state)
     reader.check_schedules(optimizer.param_groups, adapter.shared(optimizer), adapter.shown)
     plan = reader.plan_over(live)
-    refuse_sharded(plan.leaves)
     tx = Snapshot(plan, reader.stages, len(live))
     params = {name: w.detach().clone() for name, w in zip(plan.leaves.names, live, strict=False)}
     state, stored = tx.init(params), stored_state(optimizer, plan, adapter.unlisted)

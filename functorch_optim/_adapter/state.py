@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._engine.engine import Engine, PartialStep, for_lasting_tensors
+from .._engine.owners import Ranks
 from .._engine.sam import Perturbation
 from .._engine.worker import PlainInputs
 from .._plan.builder import stages_without_leaves
@@ -25,7 +26,7 @@ from .._trees.structure import are_equal
 from .binding import Binding
 from .decay_placement import decays_after_normalising
 from .reader import GroupReader, Source
-from .ungrouped import CHAIN, VERSION, ParamGroup, UngroupedPlan, params_of
+from .ungrouped import CHAIN, VERSION, Names, ParamGroup, UngroupedPlan, params_of
 from .unlisted import Unlisted, listed
 
 PER_EXAMPLE = "per_example_grads"
@@ -40,6 +41,8 @@ class AdapterState:
 
     is_within_a_step = False  # True while only some parameters have been stepped.
     is_blank = False  # True while the state is as it was made for a distributed checkpoint to fill.
+    is_new = True  # False once it has made or loaded any state.
+    ranks = Ranks(takes_owned_state=True)
     torch_keys: frozenset[str] | None = None  # The group keys of the torch class that it replaces.
 
     def __init__(
@@ -47,6 +50,7 @@ class AdapterState:
     ) -> None:
         self.tx, self.module, self.compiled = tx, module, compiled
         self.unlisted, self.names = Unlisted(), NameFinder(module)
+        self.elsewhere: Names = {}  # Stand-ins for the parameters of a pipeline's other ranks.
         self.shown: dict[Source, Any] = {}
         self.reader: GroupReader | None = None
         self._engine: Engine | None = None
@@ -82,8 +86,12 @@ class AdapterState:
             k: x for k, x in group.items() if k not in optional or not are_equal(x, optional[k])
         }
 
+    def aliases(self) -> Names:
+        """The names of all parameters that a pattern may match."""
+        return {**aliases_in(self.module), **self.elsewhere}
+
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
-        ungrouped = UngroupedPlan(self.tx, groups, aliases_in(self.module))
+        ungrouped = UngroupedPlan(self.tx, groups, self.aliases())
         return GroupReader(ungrouped, groups, lambda param: bool(state.get(param)), self.optional)
 
     def adopt(self, reader: GroupReader | None) -> None:
@@ -158,9 +166,10 @@ class AdapterState:
         with for_lasting_tensors(params):
             if engine is None:
                 # torch's own optimizers could not go on from a step that is an integer.
-                engine = Engine(plan, self.compiled, rate_metrics=False, as_floats=["step"])
+                engine = Engine(plan, self.compiled, False, as_floats=["step"], ranks=self.ranks)
             binding = Binding(optimizer, plan, engine, self.unlisted)
         self.reader, self._engine, self._binding, self.is_blank = reader, engine, binding, False
+        self.is_new = False
         return reader, engine, binding
 
     def shared(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Tensor]:
@@ -184,7 +193,7 @@ class AdapterState:
         engine, grads, inputs = self.prepare(optimizer, extras)
         reader, binding = self.reader, self._binding
         assert reader is not None and binding is not None
-        if not binding.holders:
+        if not binding.holders and self.ranks.pipeline is None:
             return
         if reader.plan.takes_examples is not None:
             grads, extras = with_examples(reader.plan, inputs.params, extras[PER_EXAMPLE], extras)

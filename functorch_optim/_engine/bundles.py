@@ -1,15 +1,15 @@
 """Bundles: the blocks that one kernel takes together."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .._rule.numerics import working_dtype
 from .blocks import ROW, Block, Grads, Pack, Single
-from .exchange import ShardedLeaf
 from .kernel import Piece
+from .owners import Deal
 
 
 class Bundle:
@@ -24,7 +24,7 @@ class Bundle:
         batch_size: int,
         side_by_side: int,
         is_plain: bool,
-        sharded_leaves: Mapping[int, ShardedLeaf],
+        deal: Deal | None,
     ) -> None:
         """
         Args:
@@ -32,10 +32,10 @@ class Bundle:
             batch_size: How many elements an uncompiled call may take.
             side_by_side: How many pieces a compiled call takes, if the table has a row for each.
             is_plain: Whether no parameter is of a subclass of `Tensor`, or a negated view.
-            sharded_leaves: Each leaf as all ranks hold it together, if a stage gathers it.
+            deal: How the ranks divide the leaves, if a stage needs them whole.
         """
         self.blocks, self.batch_size, self.side_by_side = blocks, batch_size, side_by_side
-        self.is_plain, self.sharded_leaves = is_plain, sharded_leaves
+        self.is_plain, self.deal = is_plain, deal
         self.signature = signature = blocks[0].signature
         self.stages = dict(zip(signature.positions, signature.stages, strict=True))
         self.packed = isinstance(blocks[0], Pack)

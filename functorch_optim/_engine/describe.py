@@ -17,6 +17,7 @@ from .backends.sections import Path, gathered_stages, path_of
 from .bundles import Bundle
 from .engine import can_compile
 from .executor import Executor
+from .owners import ALONE
 
 _MOST_NAMES = 4
 
@@ -60,9 +61,8 @@ def describe(
     else:
         builder = PlanBuilder(leaves_of(params))
     plan = Plan(builder, builder.stages(tx))
-    return described(
-        plan, full, _ways(plan, Executor(plan, compile and can_compile(plan), True), full)
-    )
+    executor = Executor(plan, compile and can_compile(plan), True, ALONE)
+    return described(plan, full, _ways(plan, executor, full))
 
 
 def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:

@@ -19,6 +19,7 @@ from .capture import check_capturable, check_warm
 from .executor import WITHOUT_SAM, Executor, SamPhase
 from .gradients import Loaded, load_gradients
 from .layout import Layout
+from .owners import ALONE, Ranks
 from .plain_buffers import PlainBuffers
 from .recording import Report
 from .storage import Pinned, Storage
@@ -57,18 +58,23 @@ class Engine:
     """
 
     def __init__(
-        self, plan: Plan, compiled: bool, rate_metrics: bool, as_floats: Sequence[str] = ()
+        self,
+        plan: Plan,
+        compiled: bool,
+        rate_metrics: bool,
+        as_floats: Sequence[str] = (),
+        ranks: Ranks = ALONE,
     ) -> None:
         """`as_floats` are the leaves' counts that are to be stored as floats."""
         pairs = zip(plan.leaves.tensors, plan.frozen, strict=True)
         self._devices = {plan.device, *[param.device for param, still in pairs if not still]}
         check_warm(*self._devices)
-        self.plan, self._rate_metrics = plan.without_tensors(), rate_metrics
+        self.plan, self._rate_metrics, self._ranks = plan.without_tensors(), rate_metrics, ranks
         rates = plan.rate_metrics if rate_metrics else ()
         self.storage = Storage(plan, [*plan.tree_scalars, *rates], as_floats)
         with for_lasting_tensors(plan.leaves.tensors):
             # It is the only field that is ever replaced: by `bind`, once it is stale.
-            self._executor = Executor(plan, compiled and can_compile(plan), rate_metrics)
+            self._executor = Executor(plan, compiled and can_compile(plan), rate_metrics, ranks)
         self._plain_buffers = PlainBuffers()
         self._captured: list[object] = []  # What a CUDA graph reads, and a later step may replace.
 
@@ -87,7 +93,7 @@ class Engine:
         with for_lasting_tensors(params):
             if (old := self._executor).is_stale():
                 plan = self.plan.with_tensors(params)
-                self._executor = Executor(plan, old.compiled, self._rate_metrics, old)
+                self._executor = Executor(plan, old.compiled, self._rate_metrics, self._ranks, old)
             return self.storage.bind(self.layout, params, state)
 
     def keep_for_replays(self, tensors: object) -> None:

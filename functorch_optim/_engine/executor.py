@@ -17,6 +17,7 @@ from .gradients import Loaded
 from .hypers import HyperVector, schedule_formulas
 from .jobs import Mode
 from .layout import make_layout
+from .owners import Ranks
 from .recording import Answer, Recording, Report, StepInputs
 from .script import Script
 from .storage import Storage, shards_of
@@ -39,7 +40,12 @@ class Executor:
     """All that follows from the formulas of a plan: the layout, and the scripts over it."""
 
     def __init__(
-        self, plan: Plan, compiled: bool, rate_metrics: bool, before: "Executor | None" = None
+        self,
+        plan: Plan,
+        compiled: bool,
+        rate_metrics: bool,
+        ranks: Ranks,
+        before: "Executor | None" = None,
     ) -> None:
         """`before` is the executor that this one replaces, because it has become stale."""
         self.compiled, self._rate_metrics = compiled, rate_metrics
@@ -52,7 +58,7 @@ class Executor:
         self.formulas: list[list[Formula]] = formulas
         self.hypers: HyperVector = HyperVector(plan, schedules)
         shards = shards_of(plan, plan.leaves.tensors)
-        self.layout = make_layout(plan.in_pairs(), formulas, shards, compiled)
+        self.layout = make_layout(plan.in_pairs(), formulas, shards, compiled, ranks)
         used = [formula.variables for own in formulas for formula in own]
         watched = [variables[hooks] for variables in used for hooks in ("leaf", "scalar")]
         watched += [schedule.variables for schedule in schedules.values()]

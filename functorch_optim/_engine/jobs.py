@@ -95,7 +95,8 @@ class JobMaker:
         for i, (stage, values, on, passes) in enumerate(waiting, start=1):
             own = bundle.stages[stage.position]
             if is_stale:
-                own = own._replace(formula=own.formula.as_python(stage.rule_for(bundle.leaves[0])))
+                formula = own.formula.as_python(stage.rule_for(bundle.leaves[0]))
+                own = own._replace(formula=formula, halves=None)
             hook = "measure" if "sums" in returns and i == len(waiting) else "update_leaf"
             read = [
                 n for n in values if (own.draws if n == RANDOM_KEY else own.formula.reads(hook, n))

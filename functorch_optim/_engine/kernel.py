@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._compat.inductor import computed_once, in_short_vectors
 from .._compat.torch_private import inside_func_transform, is_traced
-from .._rule.formats import SCALES, Format
-from .._rule.formula import LeafFormula
+from .._rule.formats import CODES, SCALES, Format
+from .._rule.formula import Halves, LeafFormula
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import promote, working_dtype
 from .._rule.random_bits import positions_in
@@ -41,7 +41,8 @@ class KernelStage(NamedTuple):
     anchors: tuple[str, ...]  # The keys of the operands that move along with its rounding.
     remembers: str | None  # These two are the stage's own.
     recalls: str | None
-    needs_gather: bool  # Whether the leaves are shards, on which the rule cannot run.
+    needs_gather: bool  # Whether it needs whole leaves, which ranks shard or share out.
+    halves: Halves | None = None  # If so, what spares some of its state the journey.
     # The layout leaves the rest to each job.
     columns: tuple[tuple[str, int], ...] = ()  # Each scalar's column in the table.
     on: int | None = None  # The columns of the two flags in `StageInputs`.
@@ -61,6 +62,20 @@ class KernelStage(NamedTuple):
     @property
     def written_keys(self) -> list[str]:
         return [*[key for _, key in self.state], *self.anchors]
+
+    def in_halves(self) -> tuple["KernelStage", ...]:
+        """Two stages that do this one's work, of which the first runs on shards, or else itself."""
+        if self.halves is None:
+            return (self,)
+        keys, own = self.halves.first_keys, self._replace(halves=None)
+        stored = keys | {key + ending for key in keys for ending in (CODES, SCALES)}
+        early = tuple([entry for entry in self.state if entry[0] in stored])
+        late = tuple([entry for entry in self.state if entry not in early])
+        first = own._replace(
+            formula=self.halves.first, state=early, needs_gather=False, passes=None
+        )
+        second = own._replace(formula=self.halves.second, state=late)
+        return first, second._replace(format=None, residual=None, remembers=None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Dividing the leaves into blocks. The sizes that tune the engine are all here."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from .backends.torch_fused import Counts, FusedStages, TorchFused, fused_stages
 from .blocks import ROW, Block, Pack, Signature, Single, Slicing
 from .bundles import Bundle
 from .compiler import loops_a_launch
-from .exchange import ShardedLeaf
 from .kernel import SCRATCH_PREFIX, KernelStage
 from .leaf_sums import gathers
+from .owners import Dealer, Ranks
 from .strides import is_dense
 
 # Below these sizes, copying a leaf into a pack and back costs less than a call of its own.
@@ -68,6 +68,7 @@ class Layout(NamedTuple):
     in_order: bool  # Whether some rule's result depends on the order of its calls.
     is_elementwise: bool
     fits_one_graph: bool
+    pipeline: object  # The process group over which each sum of the whole tree is added up.
 
     @property
     def sharded(self) -> bool:
@@ -78,13 +79,17 @@ class Layout(NamedTuple):
 
 
 def make_layout(
-    plan: Plan, formulas: Sequence[Sequence[Formula]], shards: Sequence[Tensor], compiled: bool
+    plan: Plan,
+    formulas: Sequence[Sequence[Formula]],
+    shards: Sequence[Tensor],
+    compiled: bool,
+    ranks: Ranks,
 ) -> Layout:
     """`shards` are the parameters, or this rank's shards. Each stage's variant has a formula."""
-    by_signature = _by_signature(plan, formulas)
+    by_signature = _by_signature(plan, formulas, ranks.replicas is not None)
     total = sum(shards[i].numel() for leaves in by_signature.values() for i in leaves)
     on_gpu = min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
-    bundles, torch_fused, counts = [], {}, Counts()
+    bundles, torch_fused, counts, dealer = [], {}, Counts(), Dealer(plan, ranks)
     for signature, leaves in by_signature.items():
         fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
         size = _batch_size(signature, compiled, fused) if signature.on_cpu else on_gpu
@@ -92,7 +97,7 @@ def make_layout(
             plan, signature, leaves, shards, _Sizing(compiled, size, fused is not None)
         )
         for own in _bundled(plan, blocks, shards, compiled, fused is not None):
-            bundles.append(bundle := _bundle(plan, own, shards, size))
+            bundles.append(bundle := _bundle(own, shards, size, dealer))
             # torch's kernels go through the memory of all their operands in one order.
             in_one_order = bundle.slicing or all(shards[i].is_contiguous() for i in bundle.leaves)
             if fused is not None and in_one_order and bundle.is_plain and not bundle.packed:
@@ -112,7 +117,8 @@ def make_layout(
             runs = [run for bundle in measured for block in bundle.blocks for run in block.runs]
             by_leaf[position, sharding] = gathers(runs, len(shards), plan.device)
     blocks = [block for bundle in bundles for block in bundle.blocks]
-    fits_one_graph = compiled and total <= ONE_GRAPH_VALUES and not plan.plain
+    is_alone = shardings == [None] and ranks.replicas is None and ranks.pipeline is None
+    fits_one_graph = compiled and is_alone and total <= ONE_GRAPH_VALUES and not plan.plain
     return Layout(
         plan.without_tensors(),
         compiled,
@@ -127,11 +133,14 @@ def make_layout(
         by_leaf,
         any(signature.in_order for signature in by_signature),
         all(signature.is_elementwise for signature in by_signature),
-        fits_one_graph and shardings == [None] and _are_few(blocks),
+        fits_one_graph and _are_few(blocks),
+        ranks.pipeline,
     )
 
 
-def _by_signature(plan: Plan, formulas: Sequence[Sequence[Formula]]) -> dict[Signature, list[int]]:
+def _by_signature(
+    plan: Plan, formulas: Sequence[Sequence[Formula]], has_replicas: bool
+) -> dict[Signature, list[int]]:
     """The leaves of each signature, in the order of the first ones."""
     by_signature: dict[Signature, list[int]] = {}
     by_form: dict[Hashable, list[int]] = {}
@@ -141,18 +150,22 @@ def _by_signature(plan: Plan, formulas: Sequence[Sequence[Formula]]) -> dict[Sig
             variants = [(s.position, s.variant.get(i, 0), plan.kept(s, i).format) for s in route]
             form = tuple(variants), param.shape, param.dtype, param.device, sharding_of(param)
             if form not in by_form:
-                by_form[form] = by_signature.setdefault(_signature(plan, formulas, i), [])
+                signature = _signature(plan, formulas, i, has_replicas)
+                by_form[form] = by_signature.setdefault(signature, [])
             by_form[form].append(i)
     return by_signature
 
 
-def _signature(plan: Plan, formulas: Sequence[Sequence[Formula]], leaf: int) -> Signature:
+def _signature(
+    plan: Plan, formulas: Sequence[Sequence[Formula]], leaf: int, has_replicas: bool
+) -> Signature:
     param, route = plan.leaves.tensors[leaf], plan.route(leaf)
-    sharding, stages, dtypes = sharding_of(param), [], dict[str, torch.dtype]()
+    sharding, stages, dtypes = sharding_of(param), list[KernelStage](), dict[str, torch.dtype]()
     fits_packs = []  # For each stage that needs whole leaves: whether views of a pack will do.
     for stage in route:
         seen, stored, stored_as = plan.kept(stage, leaf)
-        formula = formulas[stage.position][stage.variant.get(leaf, 0)].for_leaf(param, seen)
+        of_rule = formulas[stage.position][stage.variant.get(leaf, 0)]
+        formula = of_rule.for_leaf(param, seen)
         held = seen if stored_as is None else stored  # Complex state is held as pairs of reals.
         state = {name: stage.prefix + name for name in held}
         dtypes |= {state[name]: spec.dtype for name, spec in held.items()}
@@ -163,12 +176,18 @@ def _signature(plan: Plan, formulas: Sequence[Sequence[Formula]], leaf: int) -> 
             formula,
             tuple(state.items()),
             stored_as,
-            plan.residual_key(stage, leaf, param.dtype),
+            plan.residual_key(stage, leaf, param.dtype) if formula.reads_param else None,
             plan.anchor_keys(stage, leaf, param.dtype),
             stage.remembers,
             stage.recalls,
-            needs_gather=sharding is not None and not formula.is_elementwise,
+            not formula.is_elementwise if sharding else has_replicas and formula.way is Way.WHOLE,
         )
+        # After an earlier gather, the first half would run on whole leaves too.
+        is_first = own.needs_gather and not any(earlier.needs_gather for earlier in stages)
+        if is_first and formula.way is Way.WHOLE and not own.anchors:
+            halves = of_rule.halves(param, seen)
+            if halves and (stored_as is None or halves.first_keys.issuperset(stored_as.keys)):
+                own = own._replace(halves=halves)
         stages.append(own)
         if not formula.is_elementwise:
             by_itself = formula.way is Way.IN_ORDER or formula.is_stacked or own.needs_gather
@@ -263,23 +282,18 @@ def _bundled(
     return list(bundles.values())
 
 
-def _bundle(plan: Plan, blocks: list[Block], shards: Sequence[Tensor], batch_size: int) -> Bundle:
+def _bundle(
+    blocks: list[Block], shards: Sequence[Tensor], batch_size: int, dealer: Dealer
+) -> Bundle:
     first, leaves = blocks[0], [leaf for block in blocks for leaf in block.leaves]
     signature, width = first.signature, 0
     if isinstance(first, Single) and first.slicing is not None and first.slicing.side_by_side:
         width = LEAVES_A_CALL if signature.on_cpu else min(LEAVES_A_LAUNCH, loops_a_launch())
         width = max(width // SLOWER_WITH_DRAWS, 1) if signature.draws else width
     plain = (type(shards[i]) is Tensor and not shards[i].is_neg() for i in leaves)
-    gathered = leaves if any(stage.needs_gather for stage in signature.stages) else ()
-    sharded = {leaf: _sharded_leaf(plan, leaf) for leaf in gathered}
-    return Bundle(blocks, batch_size, width, isinstance(first, Pack) or all(plain), sharded)
-
-
-def _sharded_leaf(plan: Plan, leaf: int) -> ShardedLeaf:
-    param: Any = plan.leaves.tensors[leaf]
-    sharding, shapes = sharding_of(param), {k: s.shape for k, s in plan.leaf_specs(leaf).items()}
-    assert sharding is not None
-    return ShardedLeaf(param.shape, param.placements, sharding, shapes)
+    is_dealt = any(stage.needs_gather for stage in signature.stages)
+    deal = dealer.deal(signature, leaves) if is_dealt else None
+    return Bundle(blocks, batch_size, width, isinstance(first, Pack) or all(plain), deal)
 
 
 def _are_few(blocks: Sequence[Block]) -> bool:

@@ -210,7 +210,9 @@ class Recording:
 
     def measure(self, inputs: StageInputs) -> Sequence[Tensor]:
         position, dense = inputs.stage.position, self._for_dense(inputs)
-        sums = self._known_norm(dense)
+        # The ranks of a pipeline must all make the same collectives.
+        in_pipeline = self._layout.pipeline is not None and not inputs.stage.rule.sums_per_leaf
+        sums = None if in_pipeline else self._known_norm(dense)
         if sums is None:
             sums = self._measure_dense(dense)
             if self._given.is_dense is not None:
@@ -218,6 +220,9 @@ class Recording:
                 guess = dict(enumerate(sums))
                 of_rows = self._pass(Worker.measure_rows, self._for_sparse(inputs), guess=guess)
                 sums = [own + of_rows[i] for i, own in enumerate(sums)]
+        if in_pipeline:
+            shares = torch.stack(list(sums))
+            sums = self._pass(Worker.add_over_pipeline, shares, guess={0: shares})[0].unbind()
         self._measured[position] = sums
         self._by_leaf += sums if inputs.stage.rule.sums_per_leaf else []
         return sums

@@ -19,6 +19,7 @@ from .._trees.shards import as_shard_of, local
 from .blocks import Block, Grads
 from .kernel import SCRATCH_PREFIX, Buffers
 from .layout import Layout
+from .owners import Deal
 from .presence import Presence
 from .strides import standalone
 from .watch import Watch
@@ -105,6 +106,8 @@ class Storage:
                 self.addresses += [(i, stage.prefix + name) for name in names]
         self.addresses += [(None, key) for key in tree_scalars]
         self._blocks: Sequence[Block] = ()
+        # The state that the last `bind` has left with its owners, and who those are.
+        self._owned: dict[Address, tuple[weakref.ref[Tensor], int]] = {}
         self.release()
 
     def release(self) -> None:
@@ -182,13 +185,16 @@ class Storage:
             taken.add(tensor.data_ptr())
             return tensor
 
-        for block in layout.blocks:
+        for deal, block in [(b.deal, block) for b in layout.bundles for block in b.blocks]:
+            owned = {} if deal is None else self._with_owner(deal, block, params, held)
             found = {
-                key: [own(i, key, dtype) for i in block.leaves]
+                key: [owned[key]] if key in owned else [own(i, key, dtype) for i in block.leaves]
                 for key, dtype in block.signature.state
             }
             for key, buffers in block.bind(shards, found).items():
-                for i, buffer in zip(block.leaves, buffers, strict=True):
+                for i, buffer in (
+                    zip(block.leaves, buffers, strict=True) if key not in owned else ()
+                ):
                     held[i, key] = as_shard_of(
                         buffer, params[i], held.get((i, key), params[i]).shape
                     )
@@ -200,6 +206,21 @@ class Storage:
         self._bind_scalars(held)
         held |= {address: torch.view_as_complex(held[address]).detach() for address in in_pairs}
         return [held[address] for address in self.addresses]
+
+    def _with_owner(
+        self, deal: Deal, block: Block, params: Sequence[Tensor], held: dict[Address, Tensor]
+    ) -> dict[str, Tensor]:
+        """Move a leaf's private state to its owner, and return what this rank holds of it."""
+        buffers, leaf = {}, block.leaves[0]
+        for key, dtype in [entry for entry in block.signature.state if entry[0] in deal.owned_keys]:
+            given, owner = held[leaf, key], deal.leaves[leaf].owner
+            known, old_owner = self._owned.get((leaf, key), (None, None))
+            # One rank may bind anew by itself, so what is in place must need no collective.
+            is_in_place = known is not None and known() is given and old_owner == owner
+            buffers[key] = deal.held_by_owner(leaf, given, is_in_place).to(dtype)
+            held[leaf, key] = deal.as_state(buffers[key], params[leaf], given.shape)
+            self._owned[leaf, key] = weakref.ref(held[leaf, key]), owner
+        return buffers
 
     def _bind_scalars(self, held: dict[Address, Tensor]) -> None:
         plan = self._plan

@@ -160,6 +160,12 @@ class Worker:
         partials = list(self.measure(jobs).values())
         return {0: sums_of(self.layout, self.layout.plan.stages[position], partials)}
 
+    def add_over_pipeline(self, sums: Tensor) -> dict[int, Tensor]:
+        meshes = [sharding.mesh for sharding in self.layout.shardings if sharding is not None]
+        total = sums.to(meshes[0].device_type if meshes else sums.device, copy=True)
+        torch.distributed.all_reduce(total, group=self.layout.pipeline)
+        return {0: total.to(sums.device)}
+
     def advance(self, jobs: Jobs) -> None:
         """Replace each piece's gradient by its update. New state waits for `finish`."""
         for (job, _), results in zip(jobs, self._results(jobs, None), strict=True):

@@ -9,10 +9,11 @@ from .stage import Meetings, Stage
 
 def check_route(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> None:
     """Check the stages that one leaf passes through, given the tensors that each keeps for it."""
-    for i, later in enumerate(route):
-        for j, earlier in enumerate(route[:i]):
+    main = [stage for stage in route if not stage.is_aside]  # The rest were checked when built.
+    for i, later in enumerate(main):
+        for j, earlier in enumerate(main[:i]):
             waived = any(chain in later.waivers for chain in earlier.waivers)
-            reason = _impossible(earlier, later) or (None if waived else _wrong(route, j, i))
+            reason = _impossible(earlier, later) or (None if waived else _wrong(main, j, i))
             if reason is not None:
                 raise ValueError(reason)
     _check_keys(route, state_keys)
@@ -117,7 +118,7 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
 
 def _may_step(stage: Stage) -> bool:
     owns_a_rate = stage.has_rate and stage.rule._sign() is None
-    return _negates(stage) or owns_a_rate or stage.is_opaque
+    return (_negates(stage) or owns_a_rate or stage.is_opaque) and not stage.is_aside
 
 
 def check_stepped(stages: Sequence[Stage], leaf: int, name: str) -> None:
@@ -139,7 +140,8 @@ def warn_if_climbing(routes: Sequence[Sequence[Stage]], stacklevel: int) -> None
     """For those who step weights: the pure update may well be meant to return a direction."""
     for route in routes:
         normalising = [s for s in route if s.rule.role == "optimizer" and not s.waivers]
-        if normalising and all(not s.is_opaque and s.rule._sign() == 1 for s in route):
+        keeps_sign = [s.is_aside or (not s.is_opaque and s.rule._sign() == 1) for s in route]
+        if normalising and all(keeps_sign):
             warnings.warn(
                 f"{normalising[0].title} normalises the gradient, but no stage negates it, so the "
                 "loss will rise. End the chain with fo.scale_by_learning_rate(lr), or pass "

@@ -36,6 +36,7 @@ class Stage(NamedTuple):
     opens: int | None = None  # for a gate, the number that the stages inside it have
     remembers: str | None = None  # the key under which a later stage finds this one's input
     recalls: str | None = None  # for a comparison, that key
+    is_aside: bool = False  # whether only a comparison reads its branch's update
     stored_as: Mapping[int, torch.dtype] = {}  # from `compress_state`, for the leaves that it takes
     # From the plan.
     position: int = 0

@@ -94,6 +94,12 @@ class Traits:
     __repr__ = _short_repr
 
 
+class Check(NamedTuple):
+    """An annotation for an option that no simple type describes."""
+
+    canonical: Callable[[str, Any], Any]  # It does what `checked` does.
+
+
 HYPERPARAMETER, MASK = "hyperparameter", "mask"
 _NO_TRAITS = Traits()
 
@@ -130,6 +136,7 @@ class Field(NamedTuple):
     items: tuple["Field", ...] = ()  # Only a tuple of fixed length, such as `betas`, has items.
     optional: bool = False
     traits: Traits = _NO_TRAITS
+    check: Check | None = None
 
     @property
     def is_hyperparameter(self) -> bool:
@@ -182,6 +189,8 @@ def field_of(hint: Any) -> Field:
 def _noted(field: Field, note: object) -> Field:
     if isinstance(note, Traits):
         return field._replace(traits=note, items=tuple(_noted(i, note) for i in field.items))
+    if isinstance(note, Check):
+        return field._replace(check=note)
     return field._replace(bounds=note) if isinstance(note, Range) else field
 
 
@@ -193,6 +202,8 @@ def checked(where: str, value: Any, field: Field) -> Any:
     """The value in its canonical form, or a `ValueError` that names `where`."""
     if value is None and field.optional:
         return None
+    if field.check is not None:
+        return field.check.canonical(where, value)
     if field.items:
         if (
             isinstance(value, str)

@@ -23,9 +23,11 @@ from .graph_analysis import (
     why_not_compiled,
     why_not_elementwise,
 )
+from .halves import Half, divided
 from .hook_tracing import call_leaf_graph, trace_init, trace_leaf_hook, trace_scalar_hooks
+from .numerics import working_dtype
 from .roles import Gate, has_role
-from .rule import Rule, call_scalar_hook, check_entries, identity_of
+from .rule import Rule, call_scalar_hook, check_entries, given_keys, identity_of
 from .specs import Specs, StateSpec, state_specs
 from .tracing import READS_VALUES, Traced, Untraceable, aten, descendants, in_isolation, trace
 from .variables import Variables
@@ -58,6 +60,7 @@ class LeafFormula:
     reason: str
     needs_python: bool = False  # Whether neither a graph nor the compiler may stand in for a hook.
     graphs: Mapping[str, Traced] = dataclasses.field(default_factory=dict)  # By hook, if fused.
+    reads_param: bool = True  # Whether a hook may read the values of the weights.
 
     @property
     def is_elementwise(self) -> bool:
@@ -90,6 +93,16 @@ class LeafFormula:
         names = sorted(name for name, node in graph.inputs.items() if node in graph.outputs[0].args)
         is_scaling = len(names) == 2 and names[0] == "grad" and names[1].startswith("s.")
         return names[1].removeprefix("s.") if is_scaling else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Halves:
+    """A rule's `update_leaf` as two formulas, of which only the second needs whole leaves."""
+
+    first: LeafFormula
+    second: LeafFormula
+    first_keys: frozenset[str]
+    by_shape: dict[torch.Size, Half]  # The second runs these.
 
 
 def formula_of(rule: Rule) -> "Formula":
@@ -192,10 +205,37 @@ class Formula:
         found: LeafFormula | str = self._once(key, lambda: self._fused(param, small), "leaf")
         return found
 
-    def _as_python(self, way: Way, reason: str, needs_python: bool) -> LeafFormula:
+    def halves(self, param: Tensor, specs: Specs) -> Halves | None:
+        """For a leaf that takes `Way.WHOLE`. Shapes with one first half get the same object."""
+        rule, form = self.rule, (param.shape, param.dtype, _META, specs)
+        has_others = rule.sums or rule.branch_scalars or rule.needs_uniform or given_keys(rule)
+        if has_others or self.variables["leaf"].logs or not param.ndim:
+            return None
+        graph = self._leaf_graphs(*form)[0]["update_leaf"]
+        if (found := divided(graph, specs, param.shape, working_dtype(param.dtype))) is None:
+            return None
+        by_shape: dict[torch.Size, Half] = {}
+        first = rule._with({"update_leaf": found.first})
+        second = rule._with({"update_leaf": lambda grad, *rest: by_shape[grad.shape](grad, *rest)})
+        new = Halves(
+            LeafFormula(first, Way.FUSED, "is elementwise", True),
+            LeafFormula(second, Way.WHOLE, "needs whole leaves", True, reads_param=False),
+            found.first_keys,
+            by_shape,
+        )
+        key = "halves", param.dtype, *found.first[:2], found.first_keys
+        halves: Halves = self._known.setdefault(key, new)
+        halves.by_shape[param.shape] = found.second
+        return halves
+
+    def _as_python(
+        self, way: Way, reason: str, needs_python: bool, reads_param: bool = True
+    ) -> LeafFormula:
         """Leaves of all shapes get the same object, so that they can share a kernel."""
-        found = LeafFormula(self.rule, way, reason, needs_python)
-        shared: LeafFormula = self._known.setdefault((way, reason, needs_python), found)
+        found = LeafFormula(self.rule, way, reason, needs_python, reads_param=reads_param)
+        shared: LeafFormula = self._known.setdefault(
+            (way, reason, needs_python, reads_param), found
+        )
         return shared
 
     def _leaf_graphs(self, *form: Any) -> tuple[dict[str, Traced], str | None]:
@@ -218,7 +258,9 @@ class Formula:
         logs = bool(self.variables["leaf"].logs)
         hooks = {hook: functools.partial(call_leaf_graph, graph) for hook, graph in graphs.items()}
         rule = self.rule if logs else self.rule._with(hooks)
-        return LeafFormula(rule, Way.FUSED, "is elementwise", logs, graphs)
+        return LeafFormula(
+            rule, Way.FUSED, "is elementwise", logs, graphs, logs or _reads_param(graphs)
+        )
 
     def _whole(self, param: Tensor, specs: Specs, reason: str) -> LeafFormula:
         try:
@@ -228,8 +270,9 @@ class Formula:
         # This raises what the step would raise, but before any weight has moved.
         new = {key: node.meta["val"] for key, node in graphs["update_leaf"].outputs[1].items()}
         check_entries(self.rule, _with_scratch(self.rule, specs, param.shape), new)
-        needs_python = bool(rounds or self.rule.branch_scalars or self.variables["leaf"].logs)
-        return self._as_python(Way.WHOLE, reason, needs_python)
+        logs = bool(self.variables["leaf"].logs)
+        needs_python = bool(rounds or self.rule.branch_scalars or logs)
+        return self._as_python(Way.WHOLE, reason, needs_python, logs or _reads_param(graphs))
 
     def scalar_hook(self, hook: str, values: Mapping[str, Tensor]) -> Traced | None:
         """The graph of `prepare` or `scalars` for values of these forms, if it can have one."""
@@ -296,6 +339,10 @@ class Formula:
             and self.why_scalars_need_python() is None
             and self._scalar_work().same_as(other._scalar_work())
         )
+
+
+def _reads_param(graphs: Mapping[str, Traced]) -> bool:
+    return any("param" in graph.inputs for graph in graphs.values())
 
 
 def _why_not_replayed(graph: Traced) -> str | None:

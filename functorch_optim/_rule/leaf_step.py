@@ -10,7 +10,7 @@ from .formats import Format
 from .numerics import promote
 from .random_bits import RANDOM_KEY, element_bits, uniform
 from .rule import LeafState, Rule, Stepped, advance_leaf
-from .scalars import Extended, Scalars
+from .scalars import Deferred, Scalars
 
 
 class Positions(NamedTuple):
@@ -31,8 +31,9 @@ def as_seen(
 ) -> tuple[LeafState, Scalars]:
     """The state and the scalars that the rule's hooks get."""
     if rule.needs_uniform:
-        bits = element_bits(place.numbers, getattr(s, RANDOM_KEY), 0)
-        s = Extended(s, {"uniform": uniform(bits).to(grad.dtype)})
+        key = getattr(s, RANDOM_KEY)
+        drawn = {"uniform": lambda: uniform(element_bits(place.numbers, key, 0)).to(grad.dtype)}
+        s = Deferred(s, drawn)
     return stored if stored_as is None else stored_as.read(stored, grad.dtype), s
 
 

@@ -104,6 +104,18 @@ def safe_divide(top: Tensor, bottom: Tensor, otherwise: float = 0.0) -> Tensor:
     return torch.where(zero, otherwise, top / torch.where(zero, 1.0, bottom))
 
 
+def squares_by_size(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Terms for two sums that float32 can hold: ordinary squares, and huge ones scaled down."""
+    is_huge = x.abs() > 2.0**40
+    ordinary, huge = torch.where(is_huge, 0.0, x), torch.where(is_huge, x, 0.0) * 2.0**-80
+    return ordinary * ordinary, huge * huge
+
+
+def norm_from(squares: Tensor, huge_squares: Tensor) -> Tensor:
+    """The norm from those two sums. Apple's GPUs have them in float32, which cannot hold 2^160."""
+    return safe_sqrt(squares + huge_squares * 2.0**80 * 2.0**80)
+
+
 def decomposed(factor: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
     """A factor of the matrix, without a derivative: there is none at a repeated eigenvalue.
 

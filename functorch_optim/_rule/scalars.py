@@ -36,10 +36,22 @@ class Extended(Scalars):
     """A stage's scalars, with some values that are added or replaced for one call of a hook."""
 
     def __init__(self, others: Scalars, own: Mapping[str, Any]) -> None:
-        self._others, self._values = others, own
+        self._others = others
+        self._values: Mapping[str, Any] = own
 
     def __getattr__(self, name: str) -> Any:
         return self._values[name] if name in self._values else getattr(self._others, name)
+
+
+class Deferred(Extended):
+    """With values that a function computes once a hook reads them, as it may on few steps."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._values:
+            return getattr(self._others, name)
+        value = self._values[name]()
+        setattr(self, name, value)
+        return value
 
 
 class Copies(Scalars):

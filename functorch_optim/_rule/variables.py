@@ -35,6 +35,7 @@ _PURE_BUILTINS = (
     *(list, map, max, min, pow, range, reversed, round, set, slice, sorted, str, sum, super, tuple),
     *(type, zip),
 )
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.GetSetDescriptorType)
 _MISSING = object()
 
 
@@ -130,7 +131,7 @@ class Variables:
             self._function(name, value)
         elif isinstance(value, types.ModuleType):
             _require_library(value.__name__, name)
-        elif isinstance(value, types.BuiltinFunctionType | types.MethodDescriptorType):
+        elif isinstance(value, _NATIVE):
             _require_library(getattr(value, "__objclass__", value).__module__, name)
         elif isinstance(value, type | Rule) or _is_frozen(value):
             self._owners.append(value)

@@ -14,7 +14,7 @@ from .._plan.stage import Stage
 from .._plan.table import Values
 from .._rule.objective import LOSS
 from .._rule.transformation import GradientTransformation, State
-from .._trees.leaves import leaves_of, pair, refuse_sharded
+from .._trees.leaves import leaves_of, pair
 from .._trees.pairs import as_complex, as_pairs, in_kind_of
 from .._trees.sparse import sparse_rows
 from .._trees.structure import Tree, flatten, map_tensors
@@ -23,6 +23,7 @@ from .members import batched_like, for_each_member, with_shared_counts
 from .objective import GradientAt, Grads, gradients_for_step
 from .program import Inputs, Outcome, run
 from .pure_executor import PureExecutor, as_vector
+from .sharded import ShardedExecutor, placed_like_params
 from .shortcuts import shortcuts_of
 from .sparse import SparseRows, has_sparse, narrowed, split_sparse, state_keys
 from .state import checked_state, first_state, outer_state, with_complex_state
@@ -54,8 +55,7 @@ def _update(
 ) -> tuple[Tree, State]:
     has_params = params is not None
     leaves = leaves_of(params) if has_params else leaves_of_grads(grads, state)
-    refuse_sharded(leaves)
-    plan = cached_plan(tx, leaves)
+    plan = make_plan(tx, leaves) if leaves.has_dtensors else cached_plan(tx, leaves)
     plan.check_extras(extras)
     shortcuts = shortcuts_of(plan) if has_params else None
     if shortcuts is not None and (found := shortcuts.replayed(plan, grads, state)):
@@ -142,6 +142,8 @@ class _PureStep:
             plan, state, grads = narrowed(plan, state, grads, rows)
         shortcuts = None if rows else shortcuts_of(plan)
         build = PureExecutor if shortcuts is None else shortcuts.executor
+        if shortcuts is None and plan.leaves.has_dtensors:
+            build, grads = ShardedExecutor, placed_like_params(plan.leaves, grads)
         executor = build(plan, grads, state, self._scratch, self._has_params, self._extras)
         has_grad, streams, loss = executor.has_grad, plan.leaf_streams(), self._extras.get(LOSS)
         inputs = Inputs(

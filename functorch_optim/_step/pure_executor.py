@@ -14,7 +14,7 @@ from .._plan.table import Values
 from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
 from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
 from .._rule.random_bits import positions_in
-from .._rule.rule import INCOMING, LeafState, advance_leaf, call_scalar_hook
+from .._rule.rule import INCOMING, LeafState, Stepped, advance_leaf, call_scalar_hook
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State
 from .._trees.layouts import with_old_strides, with_strides_of
@@ -169,10 +169,10 @@ class PureExecutor:
         stage, device = by_leaf.stage, self._plan.device
         for i in leaves:
             if (grad := self.updates[i]) is not None:
-                rule, (_, state, param, s) = stage.rule_for(i), self._arguments(by_leaf, i, grad)
+                rule, (grad, state, param, s) = stage.rule_for(i), self._arguments(by_leaf, i, grad)
                 if stage.position in self._plan.drawing:
                     stored_as = self._plan.kept(stage, i).format
-                    place = Positions(positions_in(grad))
+                    place = Positions(self._positions(stage, i, grad))
                     state, s = as_seen(rule, stored_as, grad, state, s, place)
                 measured = rule.measure(grad, state, param, s)
                 for row, terms in zip(table, measured, strict=True):
@@ -201,15 +201,10 @@ class PureExecutor:
 
     def _advance(self, given: ByLeaf, leaf: int, grad: Tensor) -> Tensor:
         plan, stage = self._plan, given.stage
-        rule, arguments = stage.rule_for(leaf), self._arguments(given, leaf, grad)
         on = None if given.on is None else given.on[leaf].to(grad.device)
         if stage.remembers is not None:
             self._remembered[stage.remembers, leaf] = grad
-        if stage.position in plan.drawing:
-            stored_as, place = plan.kept(stage, leaf).format, Positions(positions_in(grad))
-            update, changed = advance_stored(rule, stored_as, arguments, on, place)
-        else:
-            update, changed = advance_leaf(rule, *arguments, on)
+        update, changed = self._updated(given, leaf, grad, on)
         if changed:
             self._write_leaf(stage, leaf, changed)
         if stage.position in plan.roundings:
@@ -218,6 +213,17 @@ class PureExecutor:
             for key, moved in moved_along(anchors, grad, update, on).items():
                 self.state[key][name] = moved
         return update
+
+    def _updated(self, given: ByLeaf, leaf: int, grad: Tensor, on: Tensor | None) -> Stepped:
+        stage, arguments = given.stage, self._arguments(given, leaf, grad)
+        if stage.position not in self._plan.drawing:
+            return advance_leaf(stage.rule_for(leaf), *arguments, on)
+        place = Positions(self._positions(stage, leaf, arguments[0]))
+        stored_as = self._plan.kept(stage, leaf).format
+        return advance_stored(stage.rule_for(leaf), stored_as, arguments, on, place)
+
+    def _positions(self, stage: Stage, leaf: int, grad: Tensor) -> Tensor:
+        return positions_in(grad)
 
     def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
         leaves = self._plan.leaves

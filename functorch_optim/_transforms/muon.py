@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from .._trees.selectors import Mask
 from .._wrappers.partition import partition
 from .adam import adamw
 from .descent import descend
+from .newton_schulz import JORDANS, Coefficients, iterated, polynomials
 from .stacks import EXPERTS
 
 Iterations = Annotated[int, Range(at_least=0, below=100)]
@@ -29,11 +30,56 @@ Adjustment = TypeAliasType(
 BatchDims = Annotated[Count, Traits(listed=False)]
 Blocks = Annotated[tuple[PositiveCount, PositiveCount], Traits(listed=False)]
 InBfloat16 = Annotated[bool, Traits(listed=False)]
-NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+
+
+class OnMatrices(Rule):
+    """A rule that sees each leaf as matrices, by its `batch_dims`, `blocks` and `stacks`."""
+
+    elementwise = False
+    takes_stacks = True
+
+    if TYPE_CHECKING:  # Each subclass has these fields in a place of its own.
+        batch_dims: int
+        blocks: tuple[int, int]
+        stacks: Mask
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_dims:  # Every leaf is a stack then.
+            object.__setattr__(self, "stacks", False)
+
+    def _leading_axes(self) -> int:
+        return self.batch_dims or int(self.stacks is True)
+
+    def _check(self, param: Tensor) -> None:
+        leading = self._leading_axes()
+        shape, kind = tuple(param.shape), "stack of matrices" if leading else "matrix"
+        if param.ndim < leading + 2:
+            raise ValueError(
+                f"its shape {shape} is not a {kind}. Send it to another optimizer with "
+                "fo.partition, or use fo.muon_with_adamw."
+            )
+        rows, columns = shape[leading], math.prod(shape[leading + 1 :])
+        if rows % self.blocks[0] or columns % self.blocks[1]:
+            raise ValueError(
+                f"its shape {shape} cannot be cut into {self.blocks} equal blocks. Give those "
+                "blocks only to the fused matrices, with fo.partition."
+            )
+
+    def _matrices(self, leaf: Tensor) -> Tensor:
+        x, (down, across) = leaf.flatten(self._leading_axes() + 1), self.blocks
+        if down * across == 1:
+            return x
+        rows, columns = x.shape[-2] // down, x.shape[-1] // across
+        return x.reshape(*x.shape[:-2], down, rows, across, columns).transpose(-3, -2)
+
+    def _as_leaf(self, matrices: Tensor, like: Tensor) -> Tensor:
+        x = matrices if self.blocks == (1, 1) else matrices.transpose(-3, -2)
+        return x.to(like.dtype).reshape(like.shape)
 
 
 @dataclass(frozen=True)
-class scale_by_muon(Rule):
+class scale_by_muon(OnMatrices):
     """Momentum, made nearly orthogonal by Newton-Schulz iterations.
 
         m = momentum * m + (1 - momentum) * g
@@ -47,7 +93,8 @@ class scale_by_muon(Rule):
     Args:
         momentum: The average's decay.
         nesterov: Whether to look one step ahead.
-        ns_coefficients: `a`, `b` and `c`.
+        ns_coefficients: `a`, `b` and `c`, or a list with those of each iteration. The name
+            `"polar_express"` gives Amsel et al.'s, which converge faster, for any `ns_steps`.
         eps: The smallest norm to divide by.
         ns_steps: The number of iterations.
         adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
@@ -66,7 +113,7 @@ class scale_by_muon(Rule):
     momentum: Fraction = 0.95
     _: KW_ONLY
     nesterov: bool = True
-    ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS
+    ns_coefficients: Coefficients = JORDANS
     eps: NonNegative = 1e-7
     ns_steps: Iterations = 5
     adjust_lr_fn: Adjustment | None = None
@@ -76,32 +123,15 @@ class scale_by_muon(Rule):
     stacks: Mask = EXPERTS
 
     role = "optimizer"
-    elementwise = False
-    takes_stacks = True
     leaf_options = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn", "stacks")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batch_dims:  # Every leaf is a stack then.
-            object.__setattr__(self, "stacks", False)
-
-    def _leading_axes(self) -> int:
-        return self.batch_dims or int(self.stacks is True)
+        polynomials(self.ns_coefficients, self.ns_steps)
 
     def init_leaf(self, param: Tensor) -> LeafState:
-        leading = self._leading_axes()
-        shape, kind = tuple(param.shape), "stack of matrices" if leading else "matrix"
-        if param.ndim < leading + 2:
-            raise ValueError(
-                f"its shape {shape} is not a {kind}. Send it to another optimizer with "
-                "fo.partition, or use fo.muon_with_adamw."
-            )
-        rows, columns = shape[leading], math.prod(shape[leading + 1 :])
-        if rows % self.blocks[0] or columns % self.blocks[1]:
-            raise ValueError(
-                f"its shape {shape} cannot be cut into {self.blocks} equal blocks. Give those "
-                "blocks only to the fused matrices, with fo.partition."
-            )
+        self._check(param)
+        polynomials(self.ns_coefficients, self.ns_steps)  # A group may have set one of the two.
         return {"momentum_buffer": torch.zeros_like(param)}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
@@ -109,12 +139,8 @@ class scale_by_muon(Rule):
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         m = lerp(state["momentum_buffer"], grad, s.one_minus_momentum)
-        x = lerp(grad, m, s.momentum) if self.nesterov else m
-        x = x.flatten(self._leading_axes() + 1)
-        (down, across), (rows, columns) = self.blocks, x.shape[-2:]
-        rows, columns = rows // down, columns // across
-        if down * across > 1:
-            x = x.reshape(*x.shape[:-2], down, rows, across, columns).transpose(-3, -2)
+        x = self._matrices(lerp(grad, m, s.momentum) if self.nesterov else m)
+        rows, columns = x.shape[-2:]
         if self.adjust_lr_fn == "match_rms_adamw":
             size = 0.2 * max(rows, columns) ** 0.5
         elif self.adjust_lr_fn == "spectral_unclamped":
@@ -123,21 +149,9 @@ class scale_by_muon(Rule):
             size = (max(rows, columns) / max(columns, 1)) ** 0.5
         norm = torch.maximum(torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True), s.eps)
         x = x.bfloat16() / norm.bfloat16() if self.bfloat16 else x / norm
-        x = past_vmap(lambda x: self._iterated(x, size), x) if self.ns_steps else x * size
-        x = x.transpose(-3, -2) if down * across > 1 else x
-        return x.to(grad.dtype).reshape(grad.shape), {"momentum_buffer": m}
-
-    def _iterated(self, matrices: Tensor, size: float) -> Tensor:
-        """The last iteration also scales by `size`, which costs no pass there."""
-        (a, b, c), is_tall = self.ns_coefficients, matrices.shape[-2] > matrices.shape[-1]
-        x = matrices if matrices.ndim == 2 else matrices.flatten(0, -3)
-        add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
-        for gain in [1.0] * (self.ns_steps - 1) + [size]:
-            gram = x.mT @ x if is_tall else x @ x.mT
-            terms = add_product(gram, gram, gram, beta=b, alpha=c)
-            left, right = (x, terms) if is_tall else (terms, x)
-            x = add_product(x, left, right, beta=a * gain, alpha=gain)
-        return x.view(matrices.shape)
+        triples = polynomials(self.ns_coefficients, self.ns_steps)
+        x = past_vmap(lambda x: iterated(x, triples, size), x) if triples else x * size
+        return self._as_leaf(x, grad), {"momentum_buffer": m}
 
 
 def muon(
@@ -146,7 +160,7 @@ def muon(
     weight_decay: NonNegative = 0.1,
     momentum: Fraction = 0.95,
     nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = NS_COEFFICIENTS,
+    ns_coefficients: Coefficients = JORDANS,
     eps: NonNegative = 1e-7,
     ns_steps: Iterations = 5,
     adjust_lr_fn: Adjustment | None = None,
@@ -166,7 +180,7 @@ def muon(
             weights.
         momentum: The average's decay rate.
         nesterov: Whether to look one step ahead.
-        ns_coefficients: `a`, `b` and `c` of the Newton-Schulz iteration.
+        ns_coefficients: As in `scale_by_muon`.
         eps: The smallest norm to divide by.
         ns_steps: The number of iterations.
         adjust_lr_fn: Scale by `sqrt(max(1, rows / columns))` (`None` or `"original"`), by
@@ -209,6 +223,8 @@ def muon_with_adamw(
     momentum: Fraction = 0.95,
     betas: Betas = (0.9, 0.95),
     eps: NonNegative = 1e-8,
+    ns_coefficients: Coefficients = JORDANS,
+    ns_steps: Iterations = 5,
     bfloat16: bool = False,
     embeddings: Mask | None = None,
     head: Mask | None = None,
@@ -229,6 +245,8 @@ def muon_with_adamw(
         momentum: The decay rate of Muon's average.
         betas: The decay rates of AdamW's moments.
         eps: Keeps AdamW's denominator away from 0.
+        ns_coefficients: As in `scale_by_muon`.
+        ns_steps: The number of iterations.
         bfloat16: Iterate in bf16, as torch does, which is much faster on a GPU.
         embeddings: The embeddings, if they do not have one of the usual names. False says that
             there are none.
@@ -249,6 +267,8 @@ def muon_with_adamw(
         lr,
         weight_decay=weight_decay,
         momentum=momentum,
+        ns_coefficients=ns_coefficients,
+        ns_steps=ns_steps,
         adjust_lr_fn="match_rms_adamw",
         bfloat16=bfloat16,
         stacks=stacks,

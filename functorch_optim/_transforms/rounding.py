@@ -1,16 +1,19 @@
 """Stages that keep the updates which are too small for half-precision weights."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from .._rule.fields import Seed
+from .._rule.fields import Seed, Traits
 from .._rule.numerics import is_half, promote, rounded_at_random
 from .._rule.roles import Rounding
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.selectors import Mask
+
+_CODES = 254  # An int8 remainder divides the spacing of the weights into so many parts.
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,13 @@ class stochastic_rounding(Rounding):
 class compensate_rounding(Rule):
     """Keep updates that are too small for bf16 or fp16 weights, by compensated summation.
 
-    What rounding takes from `w + u` is saved, in one float32 a weight, and added to the next
-    update. The stages before it see the weights with that remainder. Put this stage last.
+    What rounding takes from `w + u` is saved, and added to the next update. Put this stage last.
 
     Args:
         mask: The parameters to treat.
+        dtype: That of the remainder. With float32, the stages before this one see the weights with
+            it. `torch.int8` takes one byte, which adds 8 bits to each weight. It is rounded at
+            random, so smaller updates still add up.
 
     Examples:
         >>> tx = fo.chain(fo.sgd(1e-4), fo.compensate_rounding())
@@ -72,24 +77,53 @@ class compensate_rounding(Rule):
     """
 
     mask: Mask | None = None
+    dtype: Annotated[torch.dtype, Traits(listed=False)] = torch.float32
 
     role = "weights"
     raw_param = True
     residual_key = "compensation"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype not in (torch.float32, torch.int8):
+            raise ValueError(
+                "compensate_rounding: dtype must be torch.float32 or torch.int8, "
+                f"but is {self.dtype!r}."
+            )
+        if self.dtype == torch.int8:  # No earlier stage can add a code to its weights.
+            object.__setattr__(self, "role", Rounding.role)
+            object.__setattr__(self, "needs_uniform", True)
+
     def init_leaf(self, param: Tensor) -> LeafState:
+        if self.dtype == torch.int8:
+            return {"remainder": torch.zeros_like(param, dtype=torch.int8)}
         return {"compensation": torch.zeros_like(param)}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        wanted, weights, grid = (
-            grad + state["compensation"],
-            promote(param),
-            torch.finfo(param.dtype),
-        )
-        exact = (weights + wanted).detach()
-        # Rounded by arithmetic, because the compiler drops a cast down and up again.
-        smallest = max(grid.tiny, torch.finfo(exact.dtype).tiny / grid.eps)
-        spacing = exact.abs().clamp(min=smallest).log2().floor().exp2() * grid.eps
-        lost = (wanted - ((exact / spacing).round() * spacing - weights)).detach()
-        lost = torch.where(exact.abs() == torch.inf, 0.0, lost)
-        return wanted - lost, {"compensation": lost}
+        if self.dtype != torch.int8:
+            wanted = grad + state["compensation"]
+            lost, _ = _lost_and_kept(wanted, param)
+            return wanted - lost, {"compensation": lost}
+        old = state["remainder"].to(grad.dtype) / _CODES * _spacing(promote(param), param.dtype)
+        wanted = grad + torch.where(param.isfinite(), old, 0.0)
+        lost, kept = _lost_and_kept(wanted, param)
+        steps = (lost / _spacing(kept, param.dtype) * _CODES).nan_to_num(0.0)
+        code = steps.floor() + (steps - steps.floor() > s.uniform).to(grad.dtype)
+        return wanted - lost, {"remainder": code.clamp(-_CODES // 2, _CODES // 2)}
+
+
+def _spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The distance between the values of `dtype` around `x`."""
+    grid = torch.finfo(dtype)
+    smallest = max(grid.tiny, torch.finfo(x.dtype).tiny / grid.eps)
+    return x.detach().abs().clamp(min=smallest).log2().floor().exp2() * grid.eps
+
+
+def _lost_and_kept(update: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
+    """What rounding the new weights takes from the update, and those weights."""
+    update, weights = update.detach(), promote(param.detach())
+    exact = weights + update
+    # Rounded by arithmetic, because the compiler drops a cast down and up again.
+    spacing = _spacing(exact, param.dtype)
+    kept = (exact / spacing).round() * spacing
+    return torch.where(exact.abs() == torch.inf, 0.0, update - (kept - weights)), kept

@@ -1,6 +1,5 @@
 """SOAP."""
 
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
@@ -13,8 +12,10 @@ from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation
 from .._trees.selectors import Mask
 from .adam import AdamMoments, corrected_ratio, first_moment, second_moment
+from .blocks import Blocks, BlockSize, MergeDims, blocks_of
 from .descent import descend
-from .stacks import EXPERTS, init_each, set_pickled_state, update_each
+from .kronecker import averaged_gram, bounded, multiplied, transposed
+from .stacks import EXPERTS, set_pickled_state
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class scale_by_soap(AdamMoments):
         precondition_frequency: The number of steps between two decompositions.
         max_precond_dim: A longer axis, such as a vocabulary, is not rotated.
         precondition_1d: Whether to rotate vectors too.
+        block_size: A longer axis is cut into blocks, each with statistics of its own.
+        merge_dims: Whether to join the axes of a kernel while their product is within that size,
+            or else within `max_precond_dim`.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
 
     Examples:
@@ -51,6 +55,8 @@ class scale_by_soap(AdamMoments):
     precondition_frequency: PositiveCount = 10
     max_precond_dim: Count = 10_000
     precondition_1d: bool = False
+    block_size: BlockSize = None
+    merge_dims: MergeDims = False
     stacks: Mask = EXPERTS
 
     elementwise = False
@@ -63,16 +69,20 @@ class scale_by_soap(AdamMoments):
             return []
         return [axis for axis, size in enumerate(leaf.shape) if size <= self.max_precond_dim]
 
+    def _blocks(self, leaf: Tensor) -> Blocks:
+        merge_up_to = (self.block_size or self.max_precond_dim) if self.merge_dims else None
+        return blocks_of(leaf, self.stacks is True, self.block_size, merge_up_to)
+
     __setstate__ = set_pickled_state
 
     def init_leaf(self, param: Tensor) -> LeafState:
-        return init_each(self._init, param) if self.stacks is True else self._init(param)
+        return {**super().init_leaf(param), **self._blocks(param).first_state(self._init, param)}
 
-    def _init(self, param: Tensor) -> LeafState:
-        state = super().init_leaf(param)
-        for axis in self._axes(param):
+    def _init(self, block: Tensor) -> LeafState:
+        state = {}
+        for axis in self._axes(block):
             for key in ("gram", "basis"):
-                state[f"{key}_{axis}"] = param.new_zeros(param.shape[axis], param.shape[axis])
+                state[f"{key}_{axis}"] = block.new_zeros(block.shape[axis], block.shape[axis])
         return state
 
     def exact_keys(self) -> tuple[str, ...]:
@@ -92,40 +102,26 @@ class scale_by_soap(AdamMoments):
         }
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        if self.stacks is True:
-            return update_each(lambda grad, state: self._update(grad, state, s), grad, state)
-        return self._update(grad, state, s)
+        blocks, moments = self._blocks(grad), ("exp_avg", "exp_avg_sq")
+        return blocks.update(lambda g, own: self._update(bounded(g), own, s), grad, state, moments)
 
     def _update(self, grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
-        grams = {axis: _gram(grad, axis, state[f"gram_{axis}"], s) for axis in self._axes(grad)}
+        grams = {i: averaged_gram(grad, i, state[f"gram_{i}"], s) for i in self._axes(grad)}
         new = {f"gram_{axis}": gram for axis, gram in grams.items()}
         if s.is_first:
             new.update({f"basis_{axis}": _eigenbasis(gram) for axis, gram in grams.items()})
             return grad * 0, new
         bases = {axis: state[f"basis_{axis}"].contiguous() for axis in grams}
-        rotated = _rotated(grad, bases)
+        rotated = multiplied(grad, bases)
         m, v = first_moment(rotated, state, s), second_moment(rotated, state, s)
-        update = _rotated(corrected_ratio(m, v, s), {axis: q.T for axis, q in bases.items()})
+        update = multiplied(corrected_ratio(m, v, s), transposed(bases))
         for axis, old in bases.items() if s.refreshes else ():
             product = grams[axis] @ old
             order = (old * product).sum(0).argsort(descending=True, stable=True)
             new[f"basis_{axis}"] = basis = torch.linalg.qr(product.index_select(1, order)).Q
-            m, v = _rotated(_rotated(m, {axis: old.T}), {axis: basis}), v.index_select(axis, order)
+            m = multiplied(multiplied(m, {axis: old.T}), {axis: basis})
+            v = v.index_select(axis, order)
         return update, {**new, "exp_avg": m, "exp_avg_sq": v}
-
-
-def _gram(grad: Tensor, axis: int, old: Tensor, s: Scalars) -> Tensor:
-    """One factor is scaled before the product, which keeps a spike of 3e19 finite in float32."""
-    rows = grad.contiguous().movedim(axis, 0).unsqueeze(-1).flatten(1)
-    return torch.addcmul((rows * s.one_minus_shampoo_beta) @ rows.T, old, s.shampoo_beta).detach()
-
-
-def _rotated(x: Tensor, bases: Mapping[int, Tensor]) -> Tensor:
-    """A product's last digits depend on the layout, which a loaded checkpoint may not have kept."""
-    for axis, basis in bases.items():
-        x, is_last = x.contiguous(), axis == x.ndim - 1
-        x = x @ basis if is_last else (basis.T @ x.flatten(axis + 1)).view(x.shape)
-    return x
 
 
 def _eigenbasis(gram: Tensor) -> Tensor:
@@ -144,6 +140,8 @@ def soap(
     precondition_frequency: PositiveCount = 10,
     max_precond_dim: Count = 10_000,
     precondition_1d: bool = False,
+    block_size: PositiveCount | None = None,
+    merge_dims: bool = False,
     stacks: Mask | None = None,
     mask: Mask | None = None,
 ) -> GradientTransformation:
@@ -159,6 +157,9 @@ def soap(
         precondition_frequency: The number of steps between two decompositions.
         max_precond_dim: A longer axis, such as a vocabulary, is not rotated.
         precondition_1d: Whether to rotate vectors too.
+        block_size: A longer axis is cut into blocks, each with statistics of its own.
+        merge_dims: Whether to join the axes of a kernel while their product is within that size,
+            or else within `max_precond_dim`.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
         mask: The parameters to decay.
 
@@ -171,6 +172,8 @@ def soap(
         precondition_frequency=precondition_frequency,
         max_precond_dim=max_precond_dim,
         precondition_1d=precondition_1d,
+        block_size=block_size,
+        merge_dims=merge_dims,
         stacks=EXPERTS if stacks is None else stacks,
     )
     beta = direction.betas[1] if shampoo_beta is None else shampoo_beta

@@ -12,12 +12,16 @@ from .._trees.hidden import fused_experts
 EXPERTS = fused_experts()
 
 
-def init_each(init: Callable[[Tensor], LeafState], stack: Tensor) -> LeafState:
-    """The first state of one matrix, repeated along a first axis. It must not depend on values."""
+def check_stack(stack: Tensor) -> None:
     if stack.ndim != 3:
         raise ValueError(
             f"stacks= selects it, but its shape {tuple(stack.shape)} is no stack of matrices."
         )
+
+
+def init_each(init: Callable[[Tensor], LeafState], stack: Tensor) -> LeafState:
+    """The first state of one matrix, repeated along a first axis. It must not depend on values."""
+    check_stack(stack)
     first = init(stack.new_zeros(stack.shape[1:]))
     return {key: x.expand(len(stack), *x.shape).contiguous() for key, x in first.items()}
 

@@ -50,6 +50,10 @@ class Leaves(NamedTuple):
         found = dict(zip(own, pair(given, tree, what), strict=True))
         return [found.get(i) for i in range(len(self.names))]
 
+    @property
+    def has_dtensors(self) -> bool:
+        return any([is_dtensor(tensor) for tensor in self.tensors])
+
     def everyone(self) -> Members:
         return frozenset(range(len(self.names)))
 
@@ -115,15 +119,6 @@ def is_dtensor(tensor: Tensor) -> bool:
     # Nobody holds a DTensor without having imported it, and the import takes a second.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def refuse_sharded(leaves: Leaves) -> None:
-    for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
-        if is_dtensor(tensor):
-            raise ValueError(
-                f"{name!r} is a DTensor, and the pure update makes no collectives. "
-                "Use fo.make_step or fo.Optimizer for a sharded model."
-            )
 
 
 def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:

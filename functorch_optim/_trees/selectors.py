@@ -171,18 +171,43 @@ class min_ndim(Selector):
     ndim: int
 
     def __post_init__(self) -> None:
-        number = isinstance(self.ndim, numbers.Real) and not isinstance(self.ndim, bool)
-        if not (number and self.ndim >= 0 and self.ndim % 1 == 0):
-            raise ValueError(
-                f"min_ndim: ndim must be a whole number from 0 on, but is {self.ndim!r}."
-            )
-        object.__setattr__(self, "ndim", int(self.ndim))
+        object.__setattr__(self, "ndim", _whole_number("min_ndim: ndim", self.ndim))
 
     def _select(self, leaves: Leaves) -> Members:
         return frozenset([i for i, tensor in enumerate(leaves.tensors) if tensor.ndim >= self.ndim])
 
     def __repr__(self) -> str:
         return f"min_ndim({self.ndim})"
+
+
+@dataclass(frozen=True)
+class min_size(Selector):
+    """Select the parameters that have enough elements, on all ranks together.
+
+    Args:
+        size: The fewest elements that a selected parameter has.
+
+    Examples:
+        >>> tx = fo.compress_state(fo.adamw(), torch.int8, mask=fo.min_size(4096))
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", _whole_number("min_size: size", self.size))
+
+    def _select(self, leaves: Leaves) -> Members:
+        return frozenset([i for i, x in enumerate(leaves.tensors) if x.numel() >= self.size])
+
+    def __repr__(self) -> str:
+        return f"min_size({self.size})"
+
+
+def _whole_number(where: str, value: Any) -> int:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and value >= 0 and value % 1 == 0):
+        raise ValueError(f"{where} must be a whole number from 0 on, but is {value!r}.")
+    return int(value)
 
 
 @dataclass(frozen=True, init=False)

@@ -13,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from .._adapter.optimizer import (
     Optimizer,
     has_sam,
+    in_a_pipeline,
     plan_of,
     repeat_at_perturbed_weights,
     steps_in_backward,
@@ -79,6 +80,11 @@ class Updater:
             raise ValueError(
                 "With step_in_backward, no gradient is left to clip, unscale or perturb by. Drop "
                 "that, or else clip_fn=, grad_scaler= and sam=."
+            )
+        if in_a_pipeline(inner) and (scales or self._clip_fn or sam):
+            raise ValueError(
+                "With pipeline=, clip_fn=, sam= and grad_scaler= would see only this rank's "
+                "gradients. Put the clip and SAM in the optimizer's chain, and use bfloat16."
             )
         self._clip_params_fn = clip_params_fn
         second_order = bool(getattr(inner, "second_order", False))

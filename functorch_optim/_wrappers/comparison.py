@@ -12,15 +12,37 @@ from .._rule.numerics import safe_divide
 from .._rule.roles import Comparison, has_role
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
+from .._rule.transformation import GradientTransformation, require_transformation
 from .._trees.leaves import Members
 from .base import Wrapper
 
 _LEAST_SHARE = 1e-3
+_OUTSIDE = ("ascent", "weights", "constraint", "rounding")
 
 
 @dataclass(frozen=True)
 class remember_incoming(Rule):
     """Marks the place in a chain whose update a later comparison reads."""
+
+
+@dataclass(frozen=True)
+class restore_incoming(Comparison):
+    """Ends a branch that runs aside. The chain goes on with the update that entered it."""
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return state["incoming"], {}
+
+
+def check_unapplied(where: str, tx: GradientTransformation) -> None:
+    """Refuse the stages that take their update for the one that the weights get."""
+    for stage in stages_without_leaves(tx):
+        rule = stage.rule
+        follows_weights = rule.anchor_keys or type(rule).eval_leaf is not Rule.eval_leaf
+        if follows_weights or stage.needs or rule.role in _OUTSIDE:
+            raise ValueError(
+                f"{stage.title} must know how the weights move, so it cannot stand inside {where}. "
+                "Move it out of there."
+            )
 
 
 @dataclass(frozen=True)
@@ -31,11 +53,14 @@ class _Compared(Wrapper):
     def _comparison(self) -> tuple[str, Rule]:
         """The last stage's name, and its rule."""
 
+    def _marking(self, builder: PlanBuilder, within: Members, key: str) -> list[Stage]:
+        """The stages before `tx`, which leave under `key` what the rule compares with."""
+        return [builder.stages(remember_incoming(), within)[0]._replace(remembers=key)]
+
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
         (name, rule), key = self._comparison(), f"incoming/{builder.serial()}"
-        mark = builder.stages(remember_incoming(), within)[0]._replace(remembers=key)
-        inner = builder.stages(self.tx, within)
-        return [mark, *inner, builder.stages(rule, within)[0]._replace(name=name, recalls=key)]
+        inner = [*self._marking(builder, within, key), *builder.stages(self.tx, within)]
+        return [*inner, builder.stages(rule, within)[0]._replace(name=name, recalls=key)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +73,8 @@ class compared(_Compared):
     Args:
         tx: The transformation.
         rule: The rule that compares.
+        against: Another transformation of the same update. The rule then finds the result of that
+            as `state["incoming"]`. If the two have a key in common, wrap one in `fo.named`.
 
     Examples:
         >>> class no_longer_than_before(fo.Comparison):
@@ -61,6 +88,7 @@ class compared(_Compared):
     """
 
     rule: Rule
+    against: GradientTransformation | None = None
 
     def __post_init__(self) -> None:
         if not has_role(self.rule, Comparison):
@@ -68,10 +96,21 @@ class compared(_Compared):
                 'compared takes a fo.Comparison, or a fo.Rule with role = "comparison", '
                 f"but got {self.rule!r}."
             )
+        if self.against is not None:
+            require_transformation("compared", self.against)
+            check_unapplied("against=", self.against)
         super().__post_init__()
 
     def _comparison(self) -> tuple[str, Rule]:
         return type(self.rule).__name__, self.rule
+
+    def _marking(self, builder: PlanBuilder, within: Members, key: str) -> list[Stage]:
+        if self.against is None:
+            return super()._marking(builder, within, key)
+        (mark,) = super()._marking(builder, within, entered := f"{key}/entered")
+        aside = [stage._replace(is_aside=True) for stage in builder.stages(self.against, within)]
+        restoring = builder.stages(restore_incoming(), within)[0]
+        return [mark, *aside, restoring._replace(remembers=key, recalls=entered)]
 
 
 @dataclass(frozen=True)
@@ -97,7 +136,7 @@ class cautious(_Compared):
     def __post_init__(self) -> None:
         super().__post_init__()
         for stage in stages_without_leaves(self.tx):
-            if stage.rule._sign() == -1 and not stage.disabled:
+            if stage.rule._sign() == -1 and not (stage.disabled or stage.is_aside):
                 raise ValueError(
                     f"{stage.title} negates the update, so cautious would keep only the elements "
                     "that climb. Wrap the direction alone, as in "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -15,9 +15,11 @@ from .._transforms.rounding import stochastic_rounding
 from .._trees.selectors import Selector, compiled_regex
 from .._wrappers.chain import chain, named
 from .._wrappers.compression import compress_state
+from .._wrappers.grafting import graft
 from .._wrappers.groups import DEFAULT
 from .._wrappers.layer_decay import with_layer_decay
 from .._wrappers.partition import freeze, partition
+from .._wrappers.spikes import check_spikes, skip_spikes
 from ._groups import grouped
 from ._patterns import selector
 from ._reading import (
@@ -57,6 +59,7 @@ class _Config:
     parts: Any = None
     compress_state: Any = None
     stochastic_rounding: Any = None
+    skip_spikes: Any = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,14 @@ class _Part:
     match: Any
     optimizer: Any
     clip: Any = None
+
+
+@dataclass(frozen=True)
+class _Graft:
+    """The section of an optimizer whose name is `graft`."""
+
+    direction: Any
+    magnitude: Any
 
 
 @dataclass(frozen=True)
@@ -86,8 +97,8 @@ def from_config(
 ) -> GradientTransformation:
     """Build a chain from a config. Nothing in it is imported or evaluated, and it is not changed.
 
-    The chain is freeze, clip, SAM, the optimizer or the parts, and the rounding, all under the
-    groups and the layer decay. The manual's page on configs lists the keys.
+    The chain is freeze, clip, SAM, the optimizer or the parts, and the rounding, all under
+    `skip_spikes`, the groups and the layer decay. The manual's page on configs lists the keys.
 
     Args:
         mapping: Any mapping, such as PyYAML or OmegaConf return. Only `optimizer` is required.
@@ -115,6 +126,7 @@ def from_config(
     with placed("sam"):
         stages += [_compressed(step, config.compress_state), *_rounding(config.stochastic_rounding)]
         tx: GradientTransformation = chain(*stages) if stages[1:] else stages[0]
+    tx = _without_spikes(tx, config.skip_spikes)
     if config.groups is not None:
         tx = grouped(tx, config.groups, lambda lr, where: _own_rate(config, run, lr, where))
     if config.layer_decay is not None:
@@ -166,6 +178,11 @@ def _optimizer(
     value: Any, where: str, config: _Config, run: Run, decayed: Selector | None
 ) -> GradientTransformation:
     factory, given = OPTIMIZERS.split(value, where)
+    if factory is graft:
+        both, unscheduled = read(_Graft, given, where), replace(config, schedule=None)
+        direction = _optimizer(both.direction, f"{where}.direction", unscheduled, run, decayed)
+        magnitude = _optimizer(both.magnitude, f"{where}.magnitude", config, run, decayed)
+        return call(graft, {"direction": direction, "magnitude": magnitude}, where)
     values, known = _arguments(factory, given, where), parameters(factory)
     if decayed is not None and "mask" in known:
         values["mask"] = values["mask"] & decayed if "mask" in values else decayed
@@ -174,7 +191,7 @@ def _optimizer(
     if config.schedule is not None:
         if "lr" not in known:
             raise fail("schedule", f"cannot reach {where}, whose function has no `lr` argument.")
-        rate = _rate if where == "optimizer" else _own_rate
+        rate = _rate if where.replace(".magnitude", "") == "optimizer" else _own_rate
         if "lr" in values:
             values["lr"] = rate(config, run, values["lr"], inside(where, "lr"))
         else:
@@ -205,6 +222,8 @@ def _own_rate(config: _Config, run: Run, lr: float, where: str) -> Any:
     if lr == 0:
         return lr
     factory, given = OPTIMIZERS.split(config.optimizer, "optimizer")
+    while factory is graft:
+        factory, given = OPTIMIZERS.split(read(_Graft, given, "optimizer").magnitude, "optimizer")
     default = getattr(parameters(factory).get("lr"), "default", None)
     base = _arguments(factory, given, "optimizer").get("lr", default)
     return _rate(config, run, lr, where, base if isinstance(base, int | float) else math.inf)
@@ -264,6 +283,16 @@ def _rounding(value: Any) -> list[GradientTransformation]:
         return [stochastic_rounding()] if convert(bool | None, value, where) else []
     given = _arguments(stochastic_rounding, section(value, where), where)
     return [call(stochastic_rounding, given, where)]
+
+
+def _without_spikes(tx: GradientTransformation, value: Any) -> GradientTransformation:
+    where = "skip_spikes"
+    if not isinstance(value, Mapping):
+        value = {} if convert(bool | None, value, where) else None
+    if value is None:
+        return tx
+    given = arguments(check_spikes, section(value, where), where)
+    return call(skip_spikes, {"tx": tx, **given}, where)
 
 
 def _beside(sam: GradientTransformation, step: GradientTransformation) -> GradientTransformation:

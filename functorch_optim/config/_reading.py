@@ -1,8 +1,10 @@
 """Calling a function with one section of a config, checked against the function's signature."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import operator
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -209,6 +211,8 @@ def _lenient(hint: Any) -> Any:
         ]
     if origin in (typing.Union, types.UnionType):
         kinds = [kind for kind in inner if kind not in (type(None), Tensor)]
+        if kinds[1:] and all(typing.get_origin(k) in (tuple, Sequence, Literal) for k in inner):
+            return functools.reduce(operator.or_, map(_lenient, kinds))
         one = (
             _lenient(float if float in kinds else kinds[0])
             if len(kinds) == 1 or float in kinds

@@ -62,8 +62,9 @@ OPTIMIZERS = Registry(
     "optimizer",
     reserved="adabelief adadelta adafactor adagrad adam adamax adamw adan ademamix asgd lamb lars "
     "lion muon nadam novograd prodigy radam rmsprop rprop schedule_free_adamw sgd yogi",
-    added="adopt dpsgd galore lbfgs muon_with_adamw optimistic_adam polyak_sgd schedule_free_sgd "
-    "sign_sgd soap sophia sparse_adam",
+    added="adopt dpsgd galore graft lbfgs muon_with_adamw normuon normuon_with_adamw "
+    "optimistic_adam polyak_sgd psgd_kron schedule_free_sgd shampoo sign_sgd soap sophia "
+    "sparse_adam",
 )
 SCHEDULES = Registry(
     "schedule",

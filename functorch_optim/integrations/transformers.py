@@ -124,7 +124,8 @@ class ChainTrainer(SAMTrainer):
         **kwargs: Any,
     ) -> None:
         require_transformation("ChainTrainer", tx)
-        self._tx, self._options = tx, {"compile": compile, "step_in_backward": step_in_backward}
+        self._tx = tx
+        self._options: dict[str, Any] = {"compile": compile, "step_in_backward": step_in_backward}
         super().__init__(*args, **kwargs)
         if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             raise ValueError("ChainTrainer builds its optimizer from tx=. Drop the other one.")

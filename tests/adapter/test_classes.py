@@ -14,6 +14,7 @@ from torch import nn
 import functorch_optim as fo
 from functorch_optim import optim
 
+from ..catalogue import NAMESAKES
 from ..own_rules import soft_momentum
 from ..support import batch, close, network, same, through_a_file, train, weights
 
@@ -21,7 +22,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_optimizers import optim_db
 
-DENSE = sorted(set(optim.__all__) - {"LBFGS", "SparseAdam"})  # these two have their own tests
+DENSE = sorted(set(NAMESAKES) - {"LBFGS", "SparseAdam"})  # these two have their own tests
 OPTION_SETS = [
     pytest.param(info.optim_cls.__name__, case.kwargs, id=f"{info.optim_cls.__name__}-{i}")
     for info in optim_db
@@ -51,7 +52,7 @@ def _loaded(cls, optimizer, **options):
 
 def test_every_class_of_torchs_is_there():
     theirs = {name for name in torch.optim.__all__ if inspect.isclass(getattr(torch.optim, name))}
-    assert theirs - {"Optimizer"} == set(optim.__all__)
+    assert theirs - {"Optimizer"} == set(NAMESAKES)
     assert {case.values[0] for case in OPTION_SETS} == set(DENSE)
     assert optim.lr_scheduler is torch.optim.lr_scheduler
 
@@ -95,8 +96,8 @@ def test_a_class_takes_torchs_call_as_it_is():
     theirs, reference = _run(lambda p: torch.optim.AdamW(p, *arguments))
     close(ours, theirs)
     assert reference.param_groups[0].keys() <= optimizer.param_groups[0].keys()
-    last = ["fused", "compile", "module", "step_in_backward"]
-    assert list(inspect.signature(optim.SGD).parameters)[-4:] == last
+    last = ["fused", "compile", "module", "step_in_backward", "replicas", "pipeline"]
+    assert list(inspect.signature(optim.SGD).parameters)[-6:] == last
     with pytest.raises(TypeError, match="momentum"):
         optim.Adam(ours, momentum=0.9)
     with pytest.raises(ValueError, match=r"pure tx\.update"):
@@ -126,6 +127,7 @@ def test_classes_and_their_instances_are_pickled(cls):
 
 def test_a_made_class_has_its_functions_arguments():
     names = ["params", "lr", "max_norm", "betas", "compile", "module", "step_in_backward"]
+    names += ["replicas", "pipeline"]
     assert (Made.__name__, list(inspect.signature(Made).parameters)) == ("ClippedAdam", names)
     with pytest.raises(ValueError, match=r"Pass fo\.adamw itself"):
         fo.optimizer_class(fo.adamw())

@@ -13,6 +13,7 @@ from torch import nn
 import functorch_optim as fo
 from functorch_optim import optim
 
+from ..catalogue import NAMESAKES
 from ..support import LARGE, close, network, same, through_a_file, train
 
 MANUAL = pathlib.Path(__file__).parents[2].joinpath("docs", "from-torch.md").read_text()
@@ -48,7 +49,7 @@ def surface(module, name):
     }
 
 
-@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("name", NAMESAKES)
 def test_the_manual_lists_every_name_in_which_a_class_differs_from_torchs(name):
     ours, theirs = surface(optim, name), surface(torch.optim, name)
     assert theirs["attributes"] <= ours["attributes"]
@@ -59,9 +60,9 @@ def test_the_manual_lists_every_name_in_which_a_class_differs_from_torchs(name):
         assert not [key for key in differing if f"`{key}" not in DIFFERENCES], place
 
 
-@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("name", NAMESAKES)
 def test_a_class_is_a_subclass_wherever_torchs_is(name):
-    for base in optim.__all__:
+    for base in NAMESAKES:
         expected = issubclass(getattr(torch.optim, name), getattr(torch.optim, base))
         assert issubclass(getattr(optim, name), getattr(torch.optim, base)) == expected
         assert issubclass(getattr(optim, name), getattr(optim, base)) == expected
@@ -115,7 +116,7 @@ def test_lbfgs_moves_a_parameter_without_a_gradient_as_torchs_does():
     close(fitted(optim), fitted(torch.optim))
 
 
-@pytest.mark.parametrize("name", sorted(set(optim.__all__) - {"LBFGS", "SparseAdam", "Muon"}))
+@pytest.mark.parametrize("name", sorted(set(NAMESAKES) - {"LBFGS", "SparseAdam", "Muon"}))
 @pytest.mark.usefixtures("float64")
 def test_a_rate_may_overshoot_zero_as_in_torch(name):
     def trained(module):

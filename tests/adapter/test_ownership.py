@@ -111,6 +111,7 @@ def test_a_step_keeps_neither_the_params_nor_the_state_alive():
 
 FACTORED_OR_IN_BLOCKS = {"adafactor", "scale_by_adafactor", "compress_state"}
 FACTORED_OR_IN_BLOCKS |= {"galore", "scale_by_galore", "soap", "scale_by_soap", "scale_by_lbfgs"}
+FACTORED_OR_IN_BLOCKS |= {"shampoo", "scale_by_shampoo", "psgd_kron", "scale_by_psgd_kron"}
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - FACTORED_OR_IN_BLOCKS))

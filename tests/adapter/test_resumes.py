@@ -16,6 +16,7 @@ import functorch_optim as fo
 from functorch_optim import optim
 from functorch_optim._compat import devices
 
+from ..catalogue import NAMESAKES
 from ..engine.ranks import check, launch
 from ..support import close, network, same, snapshot, through_a_file, train
 from . import resume_worker
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 RAMP = fo.linear_schedule(0.01, 0.1, 10)
 FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
 # torch cannot make a first step without a closure, or with dense gradients, for these two.
-CLASSES = sorted(set(optim.__all__) - {"LBFGS", "SparseAdam"})
+CLASSES = sorted(set(NAMESAKES) - {"LBFGS", "SparseAdam"})
 
 
 @pytest.fixture(scope="module")

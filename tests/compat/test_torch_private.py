@@ -86,6 +86,22 @@ def test_writes_to_an_operand():
     assert list(map(private.writes_to_an_operand, operators)) == [True, False]
 
 
+def test_forward_levels():
+    seen, x = [], torch.ones(1)
+
+    def noted(x):
+        return seen.append(private.forward_levels()) or x.sum()
+
+    def forward(f):
+        return lambda x: torch.func.jvp(f, (x,), (x,))[1]
+
+    for f in (noted, torch.func.grad(noted), forward(noted), forward(forward(noted))):
+        f(x)
+    with torch.autograd.forward_ad.dual_level():
+        noted(x)
+    assert seen == [0, 0, 1, 2, 1]
+
+
 def test_inside_func_transform():
     seen = []
     for transform in (lambda f: f, torch.func.grad, torch.func.vmap):

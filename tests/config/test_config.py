@@ -177,8 +177,8 @@ def test_every_optimizer_is_reachable_with_every_argument_as_text(name):
         return list(map(str, value)) if isinstance(value, tuple) else str(value)
 
     arguments = inspect.signature(getattr(fo, name)).parameters
-    patterns = ("mask", "embeddings", "head")
-    given = {key: as_text(p.default) for key, p in arguments.items() if not key.endswith(patterns)}
+    others = ("mask", "embeddings", "head", "update_probability")  # patterns, and a schedule
+    given = {key: as_text(p.default) for key, p in arguments.items() if not key.endswith(others)}
     assert from_config({"optimizer": {**given, "name": name.upper(), "lr": "1e-2"}}) == getattr(
         fo, name
     )(0.01)
@@ -447,3 +447,49 @@ def test_the_selectors_of_a_matrix_optimizer_may_be_text():
     given = {"name": "muon_with_adamw", "stacks": "False", "others": "None", "head": "out.*"}
     expected = fo.muon_with_adamw(stacks=False, head=fo.glob("out.*"))
     assert from_config({"optimizer": given}) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "{name: Shampoo, lr: 1e-3, block_size: '256', merge_dims: 'false', matrix_eps: 1e-8}",
+            fo.shampoo(1e-3, block_size=256, merge_dims=False, matrix_eps=1e-8),
+        ),
+        (
+            "{name: PSGD-Kron, preconditioner_update_probability: 1e-1, seed: 3}",
+            fo.psgd_kron(preconditioner_update_probability=0.1, seed=3),
+        ),
+        (
+            "{name: NorMuon, ns_coefficients: Polar-Express}",
+            fo.normuon(ns_coefficients="polar_express"),
+        ),
+        ("{name: muon, ns_coefficients: '(3, -4, 2e0)'}", fo.muon(ns_coefficients=(3, -4, 2))),
+        (
+            "{name: normuon_with_adamw, ns_steps: 2, ns_coefficients: [[3, -4, 2e0], [2, -1, 0]]}",
+            fo.normuon_with_adamw(ns_steps=2, ns_coefficients=[(3, -4, 2), (2, -1, 0)]),
+        ),
+        (
+            "{name: graft, direction: {name: sgd}, Magnitude: {name: adam, lr: 3e-4}}",
+            fo.graft(fo.sgd(), fo.adam(3e-4)),
+        ),
+    ],
+)
+def test_the_optimizers_for_pretraining(text, expected):
+    assert built(f"optimizer: {text}") == expected
+
+
+def test_the_schedule_of_a_graft_drives_its_magnitude():
+    optimizer = "{name: graft, direction: {name: sgd}, magnitude: {name: adam, lr: 0.1}}"
+    tx = built(f"optimizer: {optimizer}\nschedule: {{name: cosine_decay}}", total_steps=9)
+    assert tx == fo.graft(fo.sgd(), fo.adam(fo.cosine_decay_schedule(0.1, 9)))
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [("true", {}), ("{}", {}), ("'False'", None), ("{Threshold: 1e1}", {"threshold": 10.0})],
+)
+def test_spikes_are_judged_before_the_clip(text, options):
+    inner = fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
+    tx = built(f"optimizer: {{name: adam}}\nclip: {{value: 1}}\nskip_spikes: {text}")
+    assert tx == (inner if options is None else fo.skip_spikes(inner, **options))

@@ -152,9 +152,6 @@ def _what_would_be_rank_local_is_refused(folder):
         ZeroRedundancyOptimizer(
             model().parameters(), fo.Optimizer, tx=fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
         )
-    params = fo.detach(dict(fsdp(model()).named_parameters()))
-    with pytest.raises(ValueError, match="DTensor"):
-        fo.sgd().update(params, fo.sgd().init(params), params)
 
 
 def _fsdp1_is_refused(folder):
@@ -340,10 +337,10 @@ def _replicas_round_alike(folder):
 
 
 def _ranks_decide_by_the_mean_of_their_losses(folder):
-    def final(wrap, tx):
+    def final(wrap, tx, is_split=True):
         net = wrap(model()) if wrap else model()
         optimizer = fo.Optimizer(net, tx)
-        data = [part.chunk(2)[dist.get_rank()] if wrap else part for part in batch()]
+        data = [x.chunk(2)[dist.get_rank()] if wrap and is_split else x for x in batch()]
 
         def closure():
             optimizer.zero_grad(set_to_none=False)
@@ -355,14 +352,21 @@ def _ranks_decide_by_the_mean_of_their_losses(folder):
         return list(map(whole_of, net.parameters()))
 
     searching = fo.chain(fo.adam(1.0), fo.scale_by_zoom_linesearch(9))
-    for wrap, tx in ((ddp, fo.lbfgs(30.0)), (ddp, searching), (fsdp, fo.polyak_sgd(9.0))):
-        close(final(wrap, tx), final(None, tx))
+    curved = fo.sophia(0.1, gamma=100.0, update_interval=2)
+    for tx in (fo.lbfgs(30.0), searching):
+        close(final(ddp, tx), final(None, tx))
+    close(final(fsdp, tx := fo.polyak_sgd(9.0)), final(None, tx))
+    close(final(ddp, curved), final(ddp, curved, is_split=False))
+    with pytest.raises(ValueError, match="the Hessian of its own batch"):
+        final(None, curved)
     with pytest.raises(ValueError, match="is a DTensor"):
         fo.Optimizer(fsdp(model()), fo.lbfgs())
 
 
-def _steps_in_backward_are_refused(folder):
-    for net in (ddp(model()), fsdp(model()), model()):
+def _steps_in_backward_need_fsdp_around_all(folder):
+    partly = model()
+    fully_shard(partly[2], mesh=init_device_mesh("cpu", (2,)))
+    for net in (ddp(model()), partly, model()):
         with pytest.raises(ValueError, match="before the gradients are averaged"):
             fo.Optimizer(net, fo.adamw(), step_in_backward=True)
 
@@ -413,7 +417,7 @@ SCENARIOS = {
             _offloaded_scales_are_the_shards_themselves,
             _replicas_round_alike,
             _ranks_decide_by_the_mean_of_their_losses,
-            _steps_in_backward_are_refused,
+            _steps_in_backward_need_fsdp_around_all,
         )
     },
 }

@@ -117,7 +117,8 @@ def _collectives_are_batched_and_work_and_state_are_shared_out(folder):
     assert names == ["gloo:all_reduce", *["gloo:all_to_all"] * 2 * batches] and batches <= 4
     assert len(seen) == 32 // ranks
     held = [x for entry in optimizer.state.values() for x in entry.values() if x.ndim]
-    assert all(x.to_local().untyped_storage().nbytes() * ranks == x.numel() * 8 for x in held)
+    here = sum(x.to_local().untyped_storage().nbytes() for x in held)
+    assert here <= 1.05 * sum(x.numel() * 8 for x in held) / ranks
 
 
 def _only_the_rule_that_needs_it_is_gathered(folder):
@@ -127,8 +128,7 @@ def _only_the_rule_that_needs_it_is_gathered(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_to_all_single", lambda *x: sent.append(len(x[1])) or real(*x))
         trained(net, optimizer, range(1))
-    grad_and_weights = 2 * net.w.to_local().nbytes
-    assert sent[0] == grad_and_weights
+    assert sent[0] == net.w.to_local().nbytes
 
 
 def _a_real_model_trains_as_in_one_process(folder):
@@ -165,6 +165,9 @@ CHAINS = {
     "adafactor": fo.adafactor(0.1),
     "soap": fo.soap(0.1, precondition_frequency=2),
     "galore": fo.galore(0.1, rank=2, update_proj_gap=2),
+    "shampoo": fo.shampoo(0.1, precondition_frequency=2, block_size=5, matrix_eps=1e-3),
+    "psgd": fo.psgd_kron(0.1, max_size_triangular=8),
+    "normuon": fo.normuon_with_adamw(0.1),
     "0-d state": fo.chain(renewed_norm(), RATE),
     "a user's": fo.chain(own.column_statistics(), own.momentum_if_large(), RATE),
 }
@@ -181,6 +184,7 @@ MORE = {
     "random": fo.chain(own.langevin(), RATE),
     "cautious": fo.chain(fo.cautious(fo.chain(fo.trace(0.9), own.unit_norm(), PLAIN)), RATE),
     "gated": fo.multi_steps(CHAINS["galore"], 2),
+    "grafted": fo.skip_spikes(fo.graft(CHAINS["soap"], fo.adam(0.1)), 1.01),
     "compressed": in_six_bytes(CHAINS["soap"], torch.bfloat16),
     "int8": fo.compress_state(CHAINS["muon"], torch.int8, fo.glob("wide")),
 }

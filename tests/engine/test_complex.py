@@ -74,6 +74,7 @@ def test_it_keeps_the_contract_or_refuses_by_name(name):
 def test_those_that_refuse_are_those_that_go_by_shape_or_order():
     stems = {name.removeprefix("scale_by_") for name in NAMES if _refuses(name)}
     matrices = {"adafactor", "galore", "muon", "muon_with_adamw", "soap"}
+    matrices |= {"normuon", "normuon_with_adamw", "row_rms", "psgd_kron", "shampoo"}
     assert stems == matrices | {"adaptive_grad_clip", "centralize", "keep_params_nonnegative"}
 
 

@@ -1,8 +1,8 @@
-"""Several gloo ranks against one process. The scenarios are in the two workers."""
+"""Several gloo ranks against one process. The scenarios are in the workers."""
 
 import pytest
 
-from . import distributed_worker, matrices_worker
+from . import distributed_worker, matrices_worker, sharing_worker
 from .ranks import check, launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
@@ -23,6 +23,14 @@ def of_matrices(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def of_sharing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharing")
+    for ranks in (2, 4):
+        launch(sharing_worker, ranks, folder)
+    return folder
+
+
 @pytest.mark.parametrize("name", distributed_worker.SCENARIOS)
 def test_on_both_ranks(outcomes, name):
     check(outcomes, name, 2)
@@ -32,3 +40,9 @@ def test_on_both_ranks(outcomes, name):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_rules_that_need_whole_leaves(of_matrices, name, ranks):
     check(of_matrices, name, ranks)
+
+
+@pytest.mark.parametrize("name", sharing_worker.SCENARIOS)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_that_share_out_the_work(of_sharing, name, ranks):
+    check(of_sharing, name, ranks)

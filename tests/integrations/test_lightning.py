@@ -78,6 +78,24 @@ def plain_loop(model, accumulated=1, skipped=(), autocast=False):
     return weights(model)
 
 
+def test_sophia_takes_its_hessian_from_lightnings_closure():
+    tx, model = fo.sophia(0.1, gamma=100.0, update_interval=2), network()
+    fit(module := Module(lambda m: fo.Optimizer(m.net, tx)))
+    updater = fo.Updater(model, fo.Optimizer(model, tx))
+    params = fo.tree.map(torch.clone, fo.detach(dict(model.named_parameters())))
+    state = tx.init(params)
+    for t in range(BATCHES):
+        updater.apply(lambda t=t: loss_of(model, batch(t)))
+
+        def loss(w, t=t):
+            return loss_of(lambda x: torch.func.functional_call(model, w, x), batch(t))
+
+        updates, state = tx.update(torch.func.grad(loss)(params), state, params, value_fn=loss)
+        params = fo.apply_updates(params, updates)
+    for trained in (module.net, model):
+        close(fo.detach(dict(trained.named_parameters())), params)
+
+
 def test_adamw_matches_torchs():
     def scheduled(optimizer):
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)

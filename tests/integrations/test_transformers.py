@@ -64,6 +64,19 @@ def test_the_chain_gives_the_base_rate_and_the_arguments_schedule_and_decay(tmp_
     close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", learning_rate=0.05, **shared))
 
 
+def test_adamw_8bit_serves_the_stock_trainer_and_resumes(tmp_path):
+    def trainer(*args, optimizer_cls_and_kwargs, **options):
+        chosen = fo.optim.AdamW8bit, {"lr": 0.05, "min_8bit_size": 8}
+        return transformers.Trainer(*args, optimizer_cls_and_kwargs=chosen, **options)
+
+    saving = {"trainer": trainer, "save_strategy": "steps", "save_steps": 2}
+    ours = fit(tmp_path, Regressor(), **saving)
+    saved = torch.load(tmp_path / "checkpoint-2/optimizer.pt", weights_only=True)
+    assert saved["state"][0]["exp_avg_codes"].dtype == torch.int8
+    close(fit(tmp_path, Regressor(), resume=str(tmp_path / "checkpoint-2"), **saving), ours)
+    close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", learning_rate=0.05), 0.02)
+
+
 def test_the_trainers_default_decay_of_zero_is_warned_about(tmp_path):
     with pytest.warns(UserWarning, match=r"TrainingArguments\(weight_decay"):
         fit(tmp_path, Regressor(), fo.adamw(), weight_decay=0.0)

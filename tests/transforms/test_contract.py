@@ -59,7 +59,7 @@ def _form(tree):
 
 
 def test_the_catalogue_is_found():
-    assert len(OPTIMIZERS) == 31
+    assert len(OPTIMIZERS) == 35
     assert {"sam", "gsam", "lookahead", "multi_steps", "partition", "scale_by_adam"} < set(NAMES)
 
 

@@ -28,6 +28,8 @@ MODELS = {
 RULES = {
     "muon": lambda **options: fo.muon(0.1, **options),
     "soap": lambda **options: fo.soap(0.1, precondition_frequency=2, **options),
+    "normuon": lambda **options: fo.normuon(0.1, **options),
+    "shampoo": lambda **options: fo.shampoo(0.1, precondition_frequency=2, block_size=3, **options),
     "galore": lambda **options: fo.galore(0.1, rank=2, update_proj_gap=2, **options),
 }
 

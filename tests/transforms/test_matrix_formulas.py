@@ -177,6 +177,8 @@ def test_cautious_refuses_what_negates(inner):
 DECOMPOSING = {
     "soap": fo.soap(precondition_frequency=4, precondition_1d=True),
     "galore": fo.galore(rank=2, update_proj_gap=4),
+    "shampoo": fo.shampoo(precondition_frequency=4),
+    "psgd": fo.psgd_kron(preconditioner_update_probability=0.25),
 }
 
 
@@ -200,7 +202,7 @@ def test_a_resume_between_two_decompositions_is_exact(form, name):
     same(run.resumed().step(times=7).params, run.step(times=7).params)
 
 
-@pytest.mark.parametrize("name", DECOMPOSING)
+@pytest.mark.parametrize("name", ["soap", "galore", "shampoo"])  # PSGD's probes go by the calls.
 def test_a_nan_reaches_the_weights_or_is_skipped_but_raises_nowhere(name):
     def gradient(params, t):
         return {key: g * (torch.nan if t == 0 else 1) for key, g in noise(params, t).items()}
@@ -214,7 +216,12 @@ def test_a_nan_reaches_the_weights_or_is_skipped_but_raises_nowhere(name):
 @pytest.mark.parametrize("form", [*EAGER_FORMS, COMPILED_ADAPTER])
 @pytest.mark.parametrize(
     ("name", "function", "steps"),
-    [("soap", "eigh", [0, 0]), ("soap", "qr", [4, 4, 8, 8]), ("galore", "svd", [0, 4, 8])],
+    [
+        ("soap", "eigh", [0, 0]),
+        ("soap", "qr", [4, 4, 8, 8]),
+        ("galore", "svd", [0, 4, 8]),
+        ("shampoo", "eigh", [3, 3, 7, 7]),
+    ],
 )
 @pytest.mark.parametrize("every_k", [1, 2])
 def test_it_decomposes_only_on_the_steps_that_need_it(

@@ -8,7 +8,7 @@ import torch
 import functorch_optim as fo
 from functorch_optim.testing import check_transformation
 
-from ..support import EAGER_FORMS, Run, close, random_params, same, trained
+from ..support import EAGER_FORMS, FORMS, Run, close, random_params, same, torch_trained, trained
 from ..wrappers.test_compress_state import of_any_layout
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -188,3 +188,53 @@ def test_an_infinite_weight_stays_so(form, rounding, dtype):
     tx = fo.chain(fo.sgd(0.25), rounding())
     end = trained(form, tx, params, 2, lambda params, t: {"masked": torch.ones(3, dtype=dtype)})
     assert end["masked"].tolist() == [-torch.inf, torch.inf, 0.5]
+
+
+IN_A_BYTE = fo.compensate_rounding(dtype=torch.int8)
+
+
+def _with_remainder(run):
+    """The weights that the codes stand for, with each spacing taken from the next value up."""
+    w, (entry,) = run.params["w"], run.optimizer.state.values()
+    assert entry["remainder"].dtype == torch.int8
+    spacing = w.abs().nextafter(torch.tensor(torch.inf).to(w)).double() - w.abs().double()
+    return w.double() + entry["remainder"] * spacing / 254, spacing
+
+
+@halves
+def test_a_remainder_in_a_byte_holds_the_exact_sum_to_one_code(dtype):
+    params = {"w": (torch.randn(5000) * torch.logspace(-3, 2, 5000)).to(dtype)}
+    run, exact = Run("adapter", fo.chain(fo.sgd(1.0), IN_A_BYTE), params), params["w"].double()
+    for size in (1e-4, 1e-2, 0.3):
+        grad = (torch.randn(5000) * size * params["w"]).to(dtype)
+        held, spacing = _with_remainder(run.step(lambda *_, grad=grad: {"w": grad}))
+        assert ((held - (exact - grad)).abs() <= 1.02 * spacing / 254).all()
+        exact = held
+
+
+def test_updates_below_one_code_still_add_up():
+    run = Run("adapter", fo.chain(fo.sgd(1e-6), IN_A_BYTE), {"w": torch.ones(20_000).bfloat16()})
+    assert (1 - _with_remainder(run.step(ones, 50))[0].mean()) == pytest.approx(5e-5, rel=0.03)
+
+
+@pytest.mark.parametrize("form", FORMS[:-1])
+def test_with_a_remainder_in_a_byte_bf16_weights_follow_float32(form):
+    params = {"w": torch.linspace(1, 2, 200).bfloat16()}
+    expected = torch_trained(
+        lambda x: torch.optim.Adam(x.values()), {"w": params["w"].float()}, 20, ones
+    )
+    run = Run(form, fo.chain(fo.adam(), IN_A_BYTE), params).step(ones, 10).resumed().step(ones, 10)
+    assert (run.params["w"] - expected["w"]).abs().max() < 0.55 * 2**-7
+
+
+def test_a_remainder_in_a_byte_keeps_the_contract_and_an_infinite_weight():
+    tx = fo.chain(fo.compress_state(fo.adamw(0.01), torch.int8), IN_A_BYTE)
+    check_transformation(tx, random_params(dtype=torch.bfloat16))
+    params = {"w": torch.tensor([torch.inf, -torch.inf, 0.0]).bfloat16()}
+    result = trained("step", fo.chain(fo.sgd(1.0), IN_A_BYTE), params, 2, ones)
+    same(result["w"], params["w"] - 2)
+
+
+def test_a_remainder_of_another_dtype_is_refused():
+    with pytest.raises(ValueError, match=r"torch\.float32 or torch\.int8"):
+        fo.compensate_rounding(dtype=torch.int16)

@@ -61,6 +61,11 @@ def kernel_for(
     spec: KernelSpec, bundle: Bundle, fastest: Path, shared: tuple[bool, ...], whole: bool = False
 ) -> Kernel:
     """`shared` is for `ForeachKernel`. `whole` says that the shards have been joined."""
+    if not whole:
+        halves = [half for stage in spec.stages for half in stage.in_halves()]
+        spec = (
+            dataclasses.replace(spec, stages=tuple(halves)) if halves[len(spec.stages) :] else spec
+        )
     gathered = range(0) if whole else gathered_stages(spec.stages)
 
     def key_of(i: int) -> tuple[Path | None, bool]:
@@ -76,7 +81,8 @@ def kernel_for(
         match path:
             case None:
                 inner = kernel_for(own.without_writes(), bundle, fastest, shared, whole=True)
-                return GatheredKernel(own, inner, bundle.sharded_leaves)
+                assert bundle.deal is not None
+                return GatheredKernel(own, inner, bundle.deal)
             case Path.COMPILED:
                 in_rows = own.packed or bundle.has_short_rows
                 return compiled_kernel(own, bundle.side_by_side, in_rows)

@@ -1,4 +1,6 @@
-"""The options for slow tests."""
+"""The three tiers of tests: quick, slow, and exhaustive."""
+
+import zlib
 
 import pytest
 
@@ -10,8 +12,23 @@ def pytest_addoption(parser):
     )
 
 
+def _is_outside_the_sample(item):
+    """A case's own name decides, so a new case moves no other, and each test takes other rules."""
+    marker = item.get_closest_marker("sampled")
+    return marker is not None and zlib.crc32(item.name.encode()) % marker.args[0] != 0
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if config.getoption("--exhaustive"):
+        return
+    left_out = set()
+    for item in items:
+        if _is_outside_the_sample(item):
+            if item.get_closest_marker("slow"):
+                left_out.add(item)
+            item.add_marker("slow")
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

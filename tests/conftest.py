@@ -1,4 +1,5 @@
 import math
+import os
 
 import hypothesis
 import pytest
@@ -21,7 +22,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # Two workers whose threads spin for each other are many times slower than one thread each.
+# The variable reaches subprocesses, and keeps Lightning's launcher from raising the number again.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

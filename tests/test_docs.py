@@ -118,5 +118,4 @@ def test_a_notebook_is_stored_with_its_plots_and_runs_shortened(path, monkeypatc
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert not any(output.get("name") == "stderr" for output in outputs)
     monkeypatch.setenv("SHORT_NOTEBOOKS", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()

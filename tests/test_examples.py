@@ -1,6 +1,5 @@
 """The scripts in examples/, run as a user runs them."""
 
-import os
 import pathlib
 import re
 import subprocess
@@ -13,10 +12,7 @@ EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 
 
 def run(*command):
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
-    return subprocess.check_output(
-        [sys.executable, *map(str, command)], cwd=EXAMPLES, env=env, text=True
-    )
+    return subprocess.check_output([sys.executable, *map(str, command)], cwd=EXAMPLES, text=True)
 
 
 def accuracies(output):

@@ -47,6 +47,7 @@ def _check(model, optimizer, start):
 
 
 @pytest.mark.parametrize("name", covering())
+@pytest.mark.sampled(3)
 def test_the_copy_goes_on_as_the_optimizer_does(name):
     params = random_params({"1.weight": (3, 2), "0.bias": (3,), "0.weight": (2, 3)})
     run = Run("adapter", runnable(name), params).step(times=3)

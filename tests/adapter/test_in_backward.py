@@ -58,6 +58,7 @@ def needs_all_gradients(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(4)
 def test_it_equals_the_usual_way_or_is_refused_at_once(name):
     if needs_all_gradients(name) or takes_whole_trees(name):
         reason = "whole trees" if takes_whole_trees(name) else "all gradients"

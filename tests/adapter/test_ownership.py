@@ -89,6 +89,7 @@ def test_what_torch_would_free_is_freed_at_once(act, of_weights, compiled):
         _step(model, optimizer)
 
 
+@pytest.mark.slow
 def test_the_engines_own_copies_go_with_the_state():
     def large_tensors():
         gc.collect()
@@ -115,6 +116,7 @@ FACTORED_OR_IN_BLOCKS |= {"shampoo", "scale_by_shampoo", "psgd_kron", "scale_by_
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - FACTORED_OR_IN_BLOCKS))
+@pytest.mark.sampled(4)
 def test_every_listed_key_but_torchs_scalars_is_like_the_parameter(name):
     tx = fo.chain(fo.named("first", fo.clip_by_global_norm(1.0)), runnable(name))
     params = random_params({"0.weight": (5, 3), "0.bias": (5,)})

@@ -17,7 +17,7 @@ from functorch_optim import optim
 from functorch_optim._compat import devices
 
 from ..catalogue import NAMESAKES
-from ..engine.ranks import check, launch
+from ..engine.ranks import check, launch, selected
 from ..support import close, network, same, snapshot, through_a_file, train
 from . import resume_worker
 
@@ -29,14 +29,21 @@ CLASSES = sorted(set(NAMESAKES) - {"LBFGS", "SparseAdam"})
 
 
 @pytest.fixture(scope="module")
-def grid(tmp_path_factory):
-    launch(resume_worker, 2, folder := tmp_path_factory.mktemp("grid"))
+def grid(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    launch(resume_worker, 2, folder, {case["name"] for case in selected(request)})
     return folder
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("resumes")
-@pytest.mark.parametrize("name", resume_worker.SCENARIOS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.sampled(3)] * name.endswith("as on a GPU"))
+        for name in resume_worker.SCENARIOS
+    ],
+)
 def test_on_two_ranks(grid, name):
     check(grid, name, 2)
 

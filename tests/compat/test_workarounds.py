@@ -33,7 +33,9 @@ def test_bytes_are_copied_between_slices_and_no_further():
 def test_the_distributed_checkpoints_first_step_has_zero_rates_and_gradients():
     model, seen = network(), []
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_step_pre_hook(lambda o, *_: seen.append(is_dummy_step(o.param_groups)))
+    optimizer.register_step_pre_hook(
+        lambda o, *_: seen.append(is_dummy_step(o.param_groups, pipeline=None, is_new=not o.state))
+    )
     get_optimizer_state_dict(model, optimizer)
     optimizer.param_groups[0]["lr"] = 0.0
     model(torch.ones(4).double()).sum().backward()

@@ -15,12 +15,19 @@ from torch.distributed.tensor import DTensor
 from functorch_optim._engine import layout
 
 
-def launch(worker, ranks, folder):
+def selected(request):
+    """The parameters of the tests in this run that use the fixture which asks."""
+    tests = request.session.items
+    return [test.callspec.params for test in tests if request.fixturename in test.fixturenames]
+
+
+def launch(worker, ranks, folder, names):
     root = pathlib.Path(__file__).parents[2]
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", worker.__name__, folder, str(ranks)]
     processes = [
-        subprocess.Popen([*command, str(rank)], cwd=root, env=loopback) for rank in range(ranks)
+        subprocess.Popen([*command, str(rank), *names], cwd=root, env=loopback)
+        for rank in range(ranks)
     ]
     try:
         for process in processes:
@@ -32,15 +39,15 @@ def launch(worker, ranks, folder):
 
 def serve(scenarios):
     """What each process of `launch` does."""
-    folder, (ranks, rank) = pathlib.Path(sys.argv[1]), map(int, sys.argv[2:])
+    folder, (ranks, rank) = pathlib.Path(sys.argv[1]), map(int, sys.argv[2:4])
     torch.set_num_threads(1)
     layout.ONE_GRAPH_BLOCKS, layout.LEAVES_A_CALL = 0, 1
     dist.init_process_group(
         "gloo", f"file://{folder}/rendezvous{ranks}", datetime.timedelta(minutes=3), ranks, rank
     )
-    for name, scenario in scenarios.items():
+    for name in [name for name in scenarios if name in sys.argv[4:]]:
         try:
-            scenario(folder / name)
+            scenarios[name](folder / name)
             outcome = "ok"
         except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()

@@ -40,6 +40,7 @@ def _params(dtype=torch.float64):
 
 @pytest.mark.parametrize("name", covering())
 @pytest.mark.usefixtures("unpacked")
+@pytest.mark.sampled(4)
 def test_every_rule_gives_the_pure_update(name):
     tx, params = runnable(name), _params()
     expected = Run("pure", tx, params).step(sometimes_absent, 7)

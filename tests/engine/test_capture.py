@@ -93,6 +93,7 @@ def _summing(first=torch.zeros_like):
 
 
 @pytest.mark.parametrize("name", [*covering(), "plain functions"])
+@pytest.mark.sampled(4)
 def test_replays_are_further_steps(name, capturing):
     tx = fo.chain(_summing(), fo.sgd(0.1)) if name == "plain functions" else runnable(name)
     for form in ("step", "adapter"):

@@ -63,6 +63,7 @@ def _refuses(name):
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.sampled(6)
 def test_it_keeps_the_contract_or_refuses_by_name(name):
     if _refuses(name):
         with pytest.raises(ValueError, match=r"\w+ has no meaning for the complex parameter '"):

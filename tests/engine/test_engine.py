@@ -148,6 +148,7 @@ def _operations(form, tx, params):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(4)
 def test_a_step_reads_no_value_and_its_calls_do_not_grow_with_small_leaves(name):
     tx = runnable(name)
     _, few, many = (  # the first run also lowers the kernels

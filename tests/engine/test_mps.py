@@ -84,5 +84,7 @@ def test_a_step_needs_no_float64_no_missing_operator_and_no_asynchronous_copy(na
                 lambda w, t: {**params, "0.bias": None}
             )
     assert torch.float64 not in seen.dtypes and not seen.asynchronous
-    lacking = {"soap": ["_linalg_eigh"], "galore": ["_linalg_svd"]}.get(name, [])  # as documented
-    assert [operator for operator in seen.names if not mps_has(operator)] == lacking
+    documented = {"soap": ["_linalg_eigh"], "shampoo": ["_linalg_eigh"], "galore": ["_linalg_svd"]}
+    assert [operator for operator in seen.names if not mps_has(operator)] == documented.get(
+        name, []
+    )

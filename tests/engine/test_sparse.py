@@ -99,6 +99,7 @@ def test_one_optimizer_serves_tables_and_a_network_under_one_clip(form):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "sparse_adam" not in name])
+@pytest.mark.sampled(3)
 def test_for_any_other_chain_it_is_the_dense_gradient(name):
     params = {key: PARAMS[key] for key in ("0.table", "0.bias")}
     expected = Run("pure", runnable(name), params).step(densified, 4)

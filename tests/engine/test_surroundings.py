@@ -78,6 +78,7 @@ def _under_float64(run):
 
 
 @pytest.mark.parametrize("name", [*covering(), "int8"])
+@pytest.mark.sampled(4)
 def test_the_default_dtype_changes_no_step(name):
     tx = in_six_bytes(fo.adam(0.1)) if name == "int8" else runnable(name)
     for form in ("pure", "adapter"):

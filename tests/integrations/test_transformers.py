@@ -233,6 +233,7 @@ FLOORS = {
 
 
 @pytest.mark.parametrize("kind", [kind.value for kind in transformers.SchedulerType])
+@pytest.mark.sampled(4)
 def test_the_chain_trainer_is_the_stock_trainer_under_every_schedule(tmp_path, kind):
     shared = {"learning_rate": 0.05, "warmup_steps": 2, "lr_scheduler_type": kind}
     shared |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}

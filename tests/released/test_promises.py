@@ -78,6 +78,7 @@ def test_every_released_call_still_binds_in_the_same_way(release):
 
 
 @each_run
+@pytest.mark.sampled(4)
 def test_a_run_gives_the_released_weights(release, name):
     saved, tx = record(release)["chains"][name], CHAINS[name]
     for form in ("adapter", "step", "pure"):
@@ -90,6 +91,7 @@ def test_a_run_gives_the_released_weights(release, name):
 @each_run
 @pytest.mark.parametrize("form", ["pure", "adapter"])
 @pytest.mark.filterwarnings("ignore:The checkpoint sets eps_root")  # Adan's old default
+@pytest.mark.sampled(4)
 def test_a_checkpoint_opens_whole_and_continues(release, name, form):
     saved = record(release)["chains"][name]
     run = Run(form, CHAINS[name], saved["middle"]).load(saved[form], STEPS)

@@ -43,6 +43,7 @@ def record(release):
 @pytest.mark.parametrize("has_stepped", [False, True])
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize(("release", "name"), RUNS)
+@pytest.mark.sampled(3)
 def test_a_distributed_checkpoint_resumes(tmp_path, release, name, flat, has_stepped):
     run, options = record(release)["distributed"][name], StateDictOptions()
     options.flatten_optimizer_state_dict = flat

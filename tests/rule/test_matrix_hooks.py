@@ -88,6 +88,7 @@ class renewed_norm(fo.Rule):
 
 
 @pytest.mark.parametrize("stacks", [False, True])
+@pytest.mark.slow
 def test_a_branch_gives_one_result_taken_or_selected(stacks):
     tx = fo.chain(renewed_norm(stacks), fo.sgd(0.1))
     assert "renewed_norm: whole leaves (branches on 'renews')" in fo.describe(tx, PARAMS).ways

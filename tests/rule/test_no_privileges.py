@@ -81,6 +81,7 @@ def _operations(tx, device):
 
 
 @pytest.mark.parametrize("name", covering())
+@pytest.mark.sampled(6)
 def test_a_copy_takes_the_same_paths_with_the_same_operations(name, as_outsiders):
     def outcome():
         tx = fo.chain(fo.named("first", fo.clip_by_global_norm(2.0)), runnable(name))

@@ -27,12 +27,14 @@ def ways(tx, params=PARAMS):
 
 
 @pytest.mark.parametrize("tx", own.DETERMINISTIC, ids=own.name_of)
+@pytest.mark.sampled(4)
 def test_it_keeps_the_contract(tx):
     check_transformation(between_sums(tx))
 
 
 @pytest.mark.parametrize("tx", own.DETERMINISTIC, ids=own.name_of)
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_it_keeps_the_contract_when_compiled(tx):
     params = PARAMS if tx in own.ELEMENTWISE else FEW
     check_transformation(fo.chain(tx, fo.sgd(0.1)), params, compile=True)

@@ -57,6 +57,7 @@ def test_gradients_are_exact_where_a_decomposition_does_not_depend_on_them(build
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if not decomposes(name)])
+@pytest.mark.sampled(4)
 def test_gradients_to_the_first_weights_and_the_rate(name):
     def final(weight, bias, lr):
         tx = runnable(name, **({"lr": lr} if name in OPTIMIZERS else {}))
@@ -82,6 +83,7 @@ def test_gradients_reach_a_schedules_values():
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("zeroed", [[0.0, 1.0], [0.0, 0.0]], ids=["some", "all"])
+@pytest.mark.sampled(3)
 def test_meta_gradients_are_finite_where_a_gradient_is_exactly_zero(name, zeroed):
     def loss(params, lr):
         tx = runnable(name, **({"lr": lr} if name in OPTIMIZERS else {}))
@@ -127,6 +129,7 @@ def test_detach_truncates_an_unrolled_loop():
     assert not any(leaf.requires_grad for leaf in optree.tree_leaves(fo.detach(attached)))
 
 
+@pytest.mark.slow
 def test_a_functional_loop_holds_flat_memory():
     model, tx = network(), fo.chain(fo.clip_by_global_norm(1.0), fo.sam(), fo.adamw())
     grad_fn = torch.func.grad(

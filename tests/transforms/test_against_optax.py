@@ -93,6 +93,7 @@ def test_it_matches_optax(name, data):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(4)
 def test_defaults_and_a_schedule_match_optax(name):
     def rate(count):
         return 0.01 * (1 + (count.double() if torch.is_tensor(count) else float(count))) ** 0.5
@@ -116,6 +117,7 @@ def test_defaults_and_a_schedule_match_optax(name):
         ("prodigy", "weight_decay_mask"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_decay_masks_match_optax(name, keyword):
     ours = getattr(fo, name)(0.5 if name == "prodigy" else 0.01, weight_decay=0.3, mask=MATRIX_ONLY)
     _check(
@@ -285,6 +287,7 @@ def _same_curve(ours, theirs):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @given(data=st.data())
+@pytest.mark.sampled(4)
 def test_schedules_match_optax(name, data):
     arguments = data.draw(SCHEDULES[name])
     _same_curve(getattr(fo, name)(*arguments), getattr(optax, name)(*arguments))

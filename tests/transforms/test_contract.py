@@ -64,6 +64,7 @@ def test_the_catalogue_is_found():
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.sampled(6)
 def test_it_keeps_the_contract(name):
     check_transformation(runnable(name))
 
@@ -72,6 +73,7 @@ def test_it_keeps_the_contract(name):
 @pytest.mark.slow
 @settings(max_examples=settings().max_examples // 3)
 @given(params=strategies.trees())
+@pytest.mark.sampled(3)
 def test_it_keeps_the_contract_on_any_tree(name, params):
     check_transformation(runnable(name), params)
 
@@ -185,6 +187,7 @@ def _check_resume(form, tx, params):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_resume_is_bit_for_bit_in_narrower_dtypes(name, dtype):
     for form in EAGER_FORMS:
         _check_resume(form, runnable(name), _params(dtype))
@@ -193,6 +196,7 @@ def test_a_resume_is_bit_for_bit_in_narrower_dtypes(name, dtype):
 @pytest.mark.parametrize("name", covering())
 @pytest.mark.usefixtures("separate_kernels")
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_it_keeps_the_contract_when_compiled(name, request):
     tx = runnable(name)
     whole = not all(rule.elementwise for rule in rules_of(tx))
@@ -224,6 +228,7 @@ def test_vmap_runs_an_ensemble(name):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.sampled(6)
 def test_the_pure_update_traces_into_one_graph(name):
     tx, params = runnable(name), random_params({"0.weight": (3, 2), "0.bias": (3,)})
     torch.compiler.reset()

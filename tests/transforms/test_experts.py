@@ -63,6 +63,7 @@ def steep(params, t):
 
 @pytest.mark.parametrize("form", EAGER_FORMS)
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(4)
 def test_a_stack_trains_like_its_matrices_apart(name, form):
     params = random_params({"moe.experts.w": (3, 4, 4), "heads": (2, 4, 4), "kernel": (2, 2, 2)})
     apart = {f"{k}{i}": w for k in ("moe.experts.w", "heads") for i, w in enumerate(params[k])}

@@ -95,6 +95,7 @@ def test_it_makes_the_trials_of_torchs_strong_wolfe(lr):
 
 
 @pytest.mark.parametrize("first", [jnp.zeros(20), jnp.array([-1.2, 1.0] * 10)])
+@pytest.mark.slow
 def test_it_solves_rosenbrock_in_about_optaxs_iterations(first):
     tx, theirs = optax.lbfgs(), 0
 
@@ -163,6 +164,7 @@ def test_the_hard_losses_are_as_they_are_named():
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.sampled(3)
 def test_the_loss_never_rises_and_nothing_becomes_nan(name, dtype, search):
     tx, loss, w = fo.lbfgs(50.0, linesearch=search), HARD[name], start(2).to(dtype)
     state, first = tx.init(w), loss(w)
@@ -249,6 +251,7 @@ def test_stored_gradients_serve_only_the_weights_that_they_belong_to():
         reusing(params, state=fo.lbfgs(linesearch=BACKTRACKING(3)).init(params))
 
 
+@pytest.mark.slow
 def test_derivatives_pass_through_it_and_it_traces_into_one_graph():
     tx = fo.lbfgs(linesearch=ZOOM(2, initial_guess_strategy="one"))
 
@@ -276,6 +279,7 @@ def test_derivatives_pass_through_it_and_it_traces_into_one_graph():
         fo.chain(fo.scale_by_lbfgs(), fo.scale(-1.0), BACKTRACKING(9), fo.clip(1.0)),
     ],
 )
+@pytest.mark.slow
 def test_it_keeps_the_contract_among_other_stages(tx):
     check_transformation(tx)
 

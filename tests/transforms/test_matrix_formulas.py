@@ -185,6 +185,7 @@ DECOMPOSING = {
 @every_form
 @pytest.mark.parametrize("name", DECOMPOSING)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.sampled(3)
 def test_zero_and_rank_one_gradients_give_no_nan(form, name, dtype):
     def gradient(params, t):
         return {key: torch.full_like(w, float(t > 5 or key == "a")) for key, w in params.items()}

@@ -99,6 +99,7 @@ IN_BLOCKS = {
     [("shampoo", (7, 8)), ("shampoo", (7,)), ("shampoo", (4, 2, 5)), ("soap", (8, 6))],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_blocks_train_like_separate_leaves(form, name, shape):
     params = random_params({"w": shape})
     starts = itertools.product(*[range(0, length, 3) for length in shape])
@@ -247,6 +248,7 @@ EXTREME = {
 @pytest.mark.parametrize("name", EXTREME)
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e20, 1e37])
 @pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.sampled(3)
 def test_one_extreme_gradient_leaves_all_finite_and_training_goes_on(form, name, size, at):
     def gradient(params, t):
         return {key: g * (size if t == at else 1) for key, g in noise(params, t).items()}

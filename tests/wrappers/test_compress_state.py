@@ -106,6 +106,7 @@ def test_beyond_a_blocks_range_the_neighbours_step_no_faster(factor):
 
 @both_formats
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(6)
 def test_every_optimizer_keeps_the_contract_and_stays_near_exact(name, dtype):
     tx, params = fo.compress_state(runnable(name), dtype), random_params(SHAPES)
     check_transformation(tx, params, steps=4)
@@ -116,6 +117,7 @@ def test_every_optimizer_keeps_the_contract_and_stays_near_exact(name, dtype):
 
 @both_formats
 @pytest.mark.usefixtures("unpacked")
+@pytest.mark.slow
 def test_blocks_and_draws_follow_the_flattened_order_in_any_layout(dtype):
     tx = fo.chain(fo.clip_by_block_rms(0.5), fo.compress_state(fo.lamb(0.01), dtype))
     check_transformation(tx, of_any_layout(), steps=4)
@@ -290,6 +292,7 @@ def test_a_large_leaf_begins_in_slices_as_a_small_one_does(monkeypatch):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(4)
 def test_beside_a_much_larger_gradient_no_element_steps_much_too_far(name):
     def largest_step(tx):
         torch.manual_seed(0)

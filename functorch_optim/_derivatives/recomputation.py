@@ -54,7 +54,7 @@ def keeps_no_graph(inputs: Tensors) -> bool:
 
 def with_pullback(outputs: Cotangents, inputs: Tensors, pullback: Pullback) -> list[Any]:
     """Copies of the detached `outputs`, whose derivative in the `inputs` is what is given."""
-    own = {i: x for i, x in enumerate(outputs) if x is not None and is_inexact(x)}
+    own = [i for i, x in enumerate(outputs) if x is not None and is_inexact(x)]
 
     def backward(saved: Tensors, cotangents: Cotangents) -> Cotangents:
         given = {i: x for i, x in zip(own, cotangents, strict=True) if x is not None}
@@ -65,8 +65,11 @@ def with_pullback(outputs: Cotangents, inputs: Tensors, pullback: Pullback) -> l
 
         return _recomputed(function, [*saved, *given.values()])
 
-    count = len(outputs)
-    attached = _Attached.apply(backward, len(inputs), *inputs, *own.values()) if own else ()  # type: ignore[no-untyped-call]
+    count, inexact = (
+        len(outputs),
+        [outputs[i] for i in own],
+    )  # `backward` must not hold the outputs.
+    attached = _Attached.apply(backward, len(inputs), *inputs, *inexact) if own else ()  # type: ignore[no-untyped-call]
     found = dict(zip(own, attached, strict=True))
     return [found.get(i, x) for i, x in enumerate(outputs)]
 

@@ -39,8 +39,10 @@ def multiplied(x: Tensor, factors: Mapping[int, Tensor]) -> Tensor:
         x, later = x.contiguous(), x.ndim - 1 - axis
         if factor.ndim == 1:
             x = x * factor.view(-1, *[1] * later)
+        elif later:
+            x = (factor.T @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])
         else:
-            x = (factor.T @ x.flatten(axis + 1)).view(x.shape) if later else x @ factor
+            x = x @ factor
     return x
 
 

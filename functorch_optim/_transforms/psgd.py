@@ -24,6 +24,7 @@ Scale = Annotated[float, Range(above=0)]
 ANNEALED = exponential_decay(1.0, 1000, 1 / math.e, transition_begin=500, end_value=0.03)
 _LARGEST_RMS = 1.1
 _NOISE = 2**-11.5  # This is the root of float32's resolution.
+_MOST_STRIPS, _NARROWEST_STRIP = 4, 192
 
 
 @dataclass(frozen=True)
@@ -128,14 +129,33 @@ def _whitened(m: Tensor, state: LeafState, s: Scalars) -> Stepped:
     factors = {axis: state[f"factor_{axis}"].contiguous() for axis in range(m.ndim)}
     if s.learns:
         factors = _balanced(_learned(factors, m, state["probe"], s))
-    update = multiplied(multiplied(m, transposed(factors)), factors)
+    update = _in_strips(_in_strips(m, transposed(factors), is_upper=False), factors, is_upper=True)
     largest = _LARGEST_RMS * update.numel() ** 0.5
     update = update * (largest / vector_norm(update).clamp(min=largest))
     return update, {f"factor_{axis}": q for axis, q in factors.items() if s.learns}
 
 
+def _in_strips(x: Tensor, factors: dict[int, Tensor], is_upper: bool) -> Tensor:
+    """`multiplied`, for triangular factors. Strips of their columns leave out most of the zeros."""
+    for axis, factor in factors.items():
+        size = len(factor)
+        count = min(size // _NARROWEST_STRIP, _MOST_STRIPS) if factor.ndim == 2 else 0
+        if count < 2:
+            x = multiplied(x, {axis: factor})
+            continue
+        strips = []
+        for i in range(count):
+            left, right = size * i // count, size * (i + 1) // count
+            top, bottom = (0, right) if is_upper else (left, size)
+            rows = x.narrow(axis, top, bottom - top)
+            strips.append(multiplied(rows, {axis: factor[top:bottom, left:right]}))
+        x = torch.cat(strips, axis)
+    return x
+
+
 def _learned(factors: dict[int, Tensor], m: Tensor, probe: Tensor, s: Scalars) -> dict[int, Tensor]:
-    a, b = multiplied(m + (s.eps + _NOISE * m.abs().mean()) * probe, transposed(factors)), probe
+    noisy = m + (s.eps + _NOISE * m.abs().mean()) * probe
+    a, b = _in_strips(noisy, transposed(factors), is_upper=False), probe
     for axis, q in factors.items():
         b = b.movedim(axis, -1)
         rows = b.reshape(-1, len(q))
@@ -158,7 +178,8 @@ def _stepped(q: Tensor, a: Tensor, b: Tensor, s: Scalars) -> Tensor:
         change = (of_a - of_b) * q * (s.precond_lr / (of_a + of_b).amax())
     else:
         of_a, of_b = a @ a.T, b @ b.T
-        change = (of_a - of_b).triu() @ q * (s.precond_lr / _norm_from_below(of_a + of_b))
+        direction = _in_strips((of_a - of_b).triu(), {1: q}, is_upper=True)
+        change = direction * (s.precond_lr / _norm_from_below(of_a + of_b))
     stepped: Tensor = q - change
     return stepped
 

@@ -183,7 +183,9 @@ def psgd_by_paper(grads, probes, triangular, every):
     [((4, 5), (1, 1)), ((9, 3), (0, 1)), ((5,), (0,)), ((3, 4, 2), (1, 1, 1))],
     ids=str,
 )
-def test_psgd_matches_its_paper(form, shape, triangular, probes):
+@pytest.mark.parametrize("strip", [2, psgd._NARROWEST_STRIP])
+def test_psgd_matches_its_paper(form, shape, triangular, strip, probes, monkeypatch):
+    monkeypatch.setattr(psgd, "_NARROWEST_STRIP", strip)
     params, options = random_params({"w": shape}), {"max_size_triangular": 5, "merge_dims": False}
     tx = fo.psgd_kron(
         0.1, momentum=0.8, precond_lr=0.3, preconditioner_update_probability=0.5, **options

@@ -40,7 +40,7 @@ def multiplied(x: Tensor, factors: Mapping[int, Tensor]) -> Tensor:
         if factor.ndim == 1:
             x = x * factor.view(-1, *[1] * later)
         elif later:
-            x = (factor.T @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])
+            x = torch.unflatten(factor.T @ x.flatten(axis + 1), -1, x.shape[axis + 1 :])
         else:
             x = x @ factor
     return x

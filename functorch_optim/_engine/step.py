@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import form_check
 from .._plan.order import warn_if_climbing
 from .._plan.plan import make_plan
 from .._rule.transformation import GradientTransformation, State, require_transformation
@@ -66,7 +67,7 @@ class _Step:
         self._structure: Any = None
         self._keys: list[str] = []
         self._names: list[str] = []
-        self._shapes: list[torch.Size] = []
+        self._was_checked: Callable[..., bool] | None = None  # Of gradients with these forms.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(make_step, compile=self._compiled), (self._tx,)
@@ -132,7 +133,7 @@ class _Step:
         inner = inner_state(self._tx, engine.plan, state)
         inner.update(checked)  # The caller's own dict is overwritten, like its tensors.
         self._engine, self._structure, self._form = None, leaves.structure, form
-        self._shapes = [tensor.shape for tensor in tensors]
+        self._was_checked = None
         addresses = engine.storage.addresses
         self._keys = [key for _, key in addresses]
         self._names = [leaves.names[i] for i, _ in addresses if i is not None]
@@ -154,8 +155,9 @@ class _Step:
 
     def _pair(self, engine: Engine, params: list[Tensor], grads: Tree, what: str) -> Grads:
         plan = engine.plan
-        paired = self._structure.leaves_in(grads)
-        fits = paired is not None and [getattr(g, "shape", None) for g in paired] == self._shapes
-        if not fits or plan.complex_leaves or any(map(Tensor.is_complex, paired)):
+        found = paired = self._structure.leaves_in(grads)
+        if found is None or self._was_checked is None or not self._was_checked(*found):
             paired = pair(plan.leaves._replace(tensors=params), grads, what)
+            if found and all([type(grad) is Tensor and not grad.is_sparse for grad in found]):
+                self._was_checked = form_check(found)
         return plan.without_frozen(paired) if True in plan.frozen else paired

@@ -218,7 +218,7 @@ def psgd_kron(
 ) -> GradientTransformation:
     """PSGD: `scale_by_psgd_kron`, weight decay, then the learning rate. It takes a whole model.
 
-    Its steps are longer than Adam's, so begin with a third of AdamW's rate.
+    Its steps are longer than Adam's, so begin with AdamW's rate or less.
 
     Args:
         lr: The learning rate.

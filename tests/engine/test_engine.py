@@ -229,6 +229,25 @@ def test_many_leaves_of_one_shape_take_the_fast_copies(dtype):
     same(trained("step", tx, params, 3, gradient), trained("pure", tx, params, 3, gradient))
 
 
+@pytest.mark.parametrize(
+    "bad, message",
+    [
+        (torch.ones(3, 2), "must be equal"),
+        (torch.ones(3), "must be equal"),
+        (torch.ones(2, 3, dtype=torch.complex64), "complex, or neither"),
+        (1.0, "tree of tensors"),
+    ],
+)
+def test_a_bad_gradient_is_refused_after_good_ones_too(bad, message):
+    tx, params = fo.sgd(0.25), {"w": torch.ones(2, 3)}
+    step, state = fo.make_step(tx), tx.init(params)
+    for good in (torch.ones(2, 3), torch.ones(2, 3), torch.ones(3, 2).T):
+        params, state = step({"w": good}, state, params)
+    with pytest.raises(ValueError, match=message):
+        step({"w": bad}, state, params)
+    same(params["w"], torch.full((2, 3), 0.25))
+
+
 def test_weights_that_cannot_be_stepped_in_place_are_refused():
     tx, w = fo.sgd(), torch.ones(3)
     for params, message in [

@@ -63,9 +63,8 @@ def kernel_for(
     """`shared` is for `ForeachKernel`. `whole` says that the shards have been joined."""
     if not whole:
         halves = [half for stage in spec.stages for half in stage.in_halves()]
-        spec = (
-            dataclasses.replace(spec, stages=tuple(halves)) if halves[len(spec.stages) :] else spec
-        )
+        if len(halves) > len(spec.stages):
+            spec = dataclasses.replace(spec, stages=tuple(halves))
     gathered = range(0) if whole else gathered_stages(spec.stages)
 
     def key_of(i: int) -> tuple[Path | None, bool]:

@@ -15,6 +15,8 @@ Build = Callable[[Problem], torch.optim.Optimizer]
 Rows = Iterator[tuple[str, str, Ratio]]
 FREQUENCY = 10
 SIZES = {"12 layers of width 192": (12, 192), "2 layers of width 512": (2, 512)}
+# A cycle takes seconds, and so does one step in bf16 on a processor that has to emulate it.
+_compare = functools.partial(compare, warm_ups=2, least=3)
 
 
 def hidden_matrices(layers: int, width: int) -> Shapes:
@@ -48,7 +50,7 @@ def muon(shapes: Shapes, device: str, budget: float) -> Rows:
     theirs = torch.optim.Muon(Problem(shapes, device).params, LR, DECAY)
     for name, bfloat16 in (("Muon, bf16", True), ("Muon, float32", False)):
         ours = _ours(fo.muon(LR, weight_decay=DECAY, bfloat16=bfloat16))(Problem(shapes, device))
-        yield name, "torch Muon, bf16", compare(ours.step, theirs.step, device, budget)
+        yield name, "torch Muon, bf16", _compare(ours.step, theirs.step, device, budget)
 
 
 def normuon(shapes: Shapes, device: str, budget: float) -> Rows:
@@ -63,7 +65,7 @@ def normuon(shapes: Shapes, device: str, budget: float) -> Rows:
     )
     for name, bfloat16 in (("NorMuon, bf16", True), ("NorMuon, float32", False)):
         ours = _ours(fo.normuon(LR, weight_decay=DECAY, bfloat16=bfloat16))(Problem(shapes, device))
-        yield name, "pytorch_optimizer NorMuon, bf16", compare(ours.step, theirs, device, budget)
+        yield name, "pytorch_optimizer NorMuon, bf16", _compare(ours.step, theirs, device, budget)
 
 
 def soap(shapes: Shapes, device: str, budget: float) -> Rows:
@@ -135,7 +137,7 @@ def _in_cycles(
     ours = _cycle(Problem(shapes, device), _ours(tx))
     for peer, build in peers.items():
         theirs = _cycle(Problem(shapes, device), build)
-        ratio = compare(ours, theirs, device, budget, warm_ups=2, least=3)
+        ratio = _compare(ours, theirs, device, budget)
         a_step = {"ours_ms": ratio.ours_ms / FREQUENCY, "peer_ms": ratio.peer_ms / FREQUENCY}
         yield name, peer, ratio._replace(**a_step)
 

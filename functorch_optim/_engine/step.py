@@ -67,7 +67,8 @@ class _Step:
         self._structure: Any = None
         self._keys: list[str] = []
         self._names: list[str] = []
-        self._was_checked: Callable[..., bool] | None = None  # Of gradients with these forms.
+        # This is true of gradients with the shapes, strides and dtypes that `pair` last accepted.
+        self._was_checked: Callable[..., bool] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(make_step, compile=self._compiled), (self._tx,)

@@ -246,6 +246,52 @@ CHAINS |= {
     "users rounding": fo.chain(_MOMENTUM, on_a_grid()),
 }
 
+
+class every_third(fo.Gate):
+    tree_scalars = {"calls": 0}
+
+    def scalars(self, s):
+        return {"calls": s.calls + 1, "open": s.calls % 3 != 2}
+
+
+class mean_with_other(fo.Comparison):
+    def update_leaf(self, grad, state, param, s):
+        return (grad + state["incoming"]) / 2, {}
+
+
+@dataclasses.dataclass(frozen=True)
+class jittered_tree(fo.TreeRule):
+    size: fo.Hyper = 0.1
+
+    needs_uniform = True
+
+    def update_tree(self, updates, state, params, s):
+        return optree.tree_map(lambda u, r: u + s.size * r, updates, s.uniform), state
+
+
+_EMBED = fo.glob("embed")
+# New in 6bd563d.
+CHAINS |= {
+    "shampoo": fo.shampoo(WARM_UP, precondition_frequency=3, block_size=2, matrix_eps=1e-3),
+    "psgd_kron": fo.psgd_kron(0.05, weight_decay=0.1, seed=3),
+    "muon with row norms": fo.normuon(0.05),
+    "with adamw, normuon": fo.normuon_with_adamw(0.05, head=False, embeddings=_EMBED),
+    "with adamw, others": fo.muon_with_adamw(
+        0.05, head=False, embeddings=_EMBED, others=fo.glob("1.*"), ns_steps=3
+    ),
+    "soap in blocks": fo.soap(0.05, precondition_frequency=3, block_size=2, max_precond_dim=1),
+    "optimistic_adam": fo.optimistic_adam(WARM_UP, weight_decay=0.1),
+    "graft": fo.chain(fo.graft(fo.scale_by_sign(), fo.scale_by_adam()), _MOMENTUM),
+    "skip_spikes": fo.skip_spikes(fo.adamw(WARM_UP), threshold=1.05, patience=2),
+    "int8 from a size": fo.compress_state(fo.adamw(WARM_UP), torch.int8, fo.min_size(4)),
+    "int8 residual": fo.chain(_MOMENTUM, fo.compensate_rounding(dtype=torch.int8)),
+    "subclassed gate": fo.gated(fo.adam(WARM_UP), every_third()),
+    "compared against": fo.chain(
+        fo.compared(fo.scale_by_adam(), mean_with_other(), against=fo.scale_by_sign()), _MOMENTUM
+    ),
+    "tree rule with scalars": fo.chain(jittered_tree(), _MOMENTUM),
+}
+
 # Chains that need more than a gradient, each with the tensors that it is recorded on.
 _REAL = {"w": torch.tensor([[0.5, -1.0], [2.0, 0.25], [1.5, 1.0]], dtype=torch.float64)}
 _COMPLEX = {"w": torch.view_as_complex(_REAL["w"])}
@@ -258,6 +304,7 @@ WITH_A_LOSS = {
     "complex": (fo.adam(0.05), _COMPLEX),
     "sparse": (fo.sparse_adam(0.05), _REAL),
     "in backward": (fo.adamw(WARM_UP), _REAL),
+    "sophia": (fo.sophia(0.01, update_interval=3, seed=3), _REAL),
 }
 
 
@@ -280,6 +327,23 @@ def steps_with_a_loss(name, named, optimizer, steps):
         examples = {"w": torch.stack([named["w"].sin(), named["w"].cos()]).detach()}
         optimizer.step(closure, **({"per_example_grads": examples} if name == "dpsgd" else {}))
     return {key: w.detach().clone() for key, w in named.items()}
+
+
+# Optimizer classes, each with its keywords. They were first recorded for 6bd563d.
+CLASSES = {
+    **{name: (getattr(fo.optim, name), {"lr": 0.05}) for name in fo.optim.__all__},
+    "SGD": (fo.optim.SGD, {"lr": 0.05, "momentum": 0.9, "dampening": 0.5}),
+    "LBFGS": (fo.optim.LBFGS, {"max_iter": 2, "line_search_fn": "strong_wolfe"}),
+    "AdamW8bit": (fo.optim.AdamW8bit, {"lr": 0.05, "min_8bit_size": 4}),
+    "scheduled": (fo.optim.AdamW, {"lr": WARM_UP}),
+    "from a function": (fo.optimizer_class(fo.lion), {"lr": 0.05}),
+}
+
+
+def optimizer_of_a_class(name, weights=_REAL):
+    named = {key: nn.Parameter(w.clone()) for key, w in weights.items()}
+    cls, keywords = CLASSES[name]
+    return named, cls(named.values(), **keywords)
 
 
 # On a list of namedtuples, whose leaves the first release named by position.

@@ -1,7 +1,7 @@
 """Record a release: `python -m tests.released.record COMMIT`, with that commit installed.
 
 It writes the public signatures and a small run of every case to `tests/data`. A record is
-written once and never again.
+written once and never again. Only the last release's signatures are kept.
 """
 
 import importlib
@@ -21,10 +21,12 @@ import functorch_optim as fo
 from ..support import Run, cloned, random_params, through_a_file
 from .cases import (
     CHAINS,
+    CLASSES,
     NAMEDTUPLE_CHAIN,
     WITH_A_LOSS,
     Layer,
     namedtuple_steps,
+    optimizer_of_a_class,
     optimizer_with_a_loss,
     shapes_for,
     steps_with_a_loss,
@@ -96,8 +98,7 @@ def _run(name, tx):
     }
 
 
-def _run_with_a_loss(name):
-    named, optimizer = optimizer_with_a_loss(name, WITH_A_LOSS[name][1])
+def _run_with_a_loss(name, named, optimizer):
     return {
         "middle": steps_with_a_loss(name, named, optimizer, STEPS),
         "checkpoint": through_a_file(optimizer.state_dict()),
@@ -127,6 +128,15 @@ def _pickled_updater():
     return {"pickle": saved, "end": cloned(list(model.parameters()))}
 
 
+def _results():
+    """What calls return, which a user may have saved beside a checkpoint."""
+    optimizer = fo.Optimizer(torch.nn.Linear(2, 1), fo.sgd())
+    return {
+        "report": optimizer.load_state_dict(optimizer.state_dict()),
+        "minimum": fo.minimize(lambda w: (w - 2).square().sum(), torch.zeros(1)),
+    }
+
+
 def main(commit):
     lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in signatures().items()]
     with (DATA / f"{commit}.signatures.json").open("x") as file:
@@ -134,7 +144,12 @@ def main(commit):
     callables = {n: v for n, v in public_objects().items() if parameters(v) is not None}
     record = {
         "chains": {name: _run(name, tx) for name, tx in CHAINS.items()},
-        "with a loss": {name: _run_with_a_loss(name) for name in WITH_A_LOSS},
+        "with a loss": {
+            name: _run_with_a_loss(name, *optimizer_with_a_loss(name, weights))
+            for name, (_, weights) in WITH_A_LOSS.items()
+        },
+        "classes": {name: _run_with_a_loss(name, *optimizer_of_a_class(name)) for name in CLASSES},
+        "results": pickle.dumps(_results()),
         "description": pickle.dumps(fo.describe(CHAINS["adamw"], random_params())),
         "namedtuples": _namedtuple_run(),
         "updater": _pickled_updater(),

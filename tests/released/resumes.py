@@ -33,6 +33,15 @@ LATER_OPTIMIZERS = {
     "class": lambda net: fo.optim.AdamW(net.parameters(), 0.1),
     "class with momentum": lambda net: fo.optim.RMSprop(net.parameters(), momentum=0.5),
 }
+# These were first recorded for 6bd563d.
+LATEST_OPTIMIZERS = {
+    "spikes": lambda net: fo.Optimizer(net, fo.skip_spikes(fo.adamw(RATE))),
+    "psgd_kron": lambda net: fo.Optimizer(net, fo.psgd_kron(RATE)),
+    "class in 8 bits": lambda net: fo.optim.AdamW8bit(net.parameters(), 0.1, min_8bit_size=8),
+    "class with dampening": lambda net: fo.optim.SGD(net.parameters(), 0.1, 0.9, 0.5),
+    "class with a schedule": lambda net: fo.optim.AdamW(net.parameters(), RATE),
+}
+ALL_OPTIMIZERS = OPTIMIZERS | LATER_OPTIMIZERS | LATEST_OPTIMIZERS
 WITH_EXPERTS = {
     "muon_with_adamw": lambda **options: fo.muon_with_adamw(0.01, **options),
     "soap": lambda **options: fo.soap(0.01, **options),
@@ -88,11 +97,9 @@ def _with_experts(tx):
 
 
 def main(commit):
-    is_later = hasattr(fo, "compress_state")
-    builds = OPTIMIZERS | (LATER_OPTIMIZERS if is_later else {})
     record = {
-        "distributed": {name: _distributed(build) for name, build in builds.items()},
-        "experts": {name: _with_experts(tx()) for name, tx in WITH_EXPERTS.items() if is_later},
+        "distributed": {name: _distributed(build) for name, build in ALL_OPTIMIZERS.items()},
+        "experts": {name: _with_experts(tx()) for name, tx in WITH_EXPERTS.items()},
     }
     with lzma.open(DATA / f"{commit}.resumes.pickle.xz", "xb") as file:
         pickle.dump(record, file)

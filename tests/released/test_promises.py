@@ -14,25 +14,20 @@ import functorch_optim as fo
 from ..support import Run, cloned, close, same_values
 from .cases import (
     CHAINS,
+    CLASSES,
     NAMEDTUPLE_CHAIN,
     WITH_A_LOSS,
     Layer,
     namedtuple_steps,
+    optimizer_of_a_class,
     optimizer_with_a_loss,
     steps_with_a_loss,
 )
 from .record import DATA, STEPS, parameters
 
-RELEASES = sorted(path.name.partition(".")[0] for path in DATA.glob("*.signatures.json"))
+RELEASES = ["ec0e725", "4b2f92f", "6bd563d"]
 # The only results that may differ from a release. docs/upgrading.md names each of them.
 CORRECTED_CHAINS = {"ec0e725": {"adan", "adan, scheduled and decayed", "decay before adan"}}
-CORRECTED_DEFAULTS = {
-    "ec0e725": {
-        ("functorch_optim.adan", "eps_root"),
-        ("functorch_optim.scale_by_adan", "eps_root"),
-        ("functorch_optim.asam", "bias_mask"),
-    }
-}
 
 
 @functools.cache
@@ -56,14 +51,12 @@ def _check_end(release, name, params):
         close(params, end)
 
 
-def test_both_releases_are_recorded():
-    assert [len(record(release)["chains"]) for release in ("ec0e725", "4b2f92f")] == [92, 121]
+def test_all_releases_are_recorded():
+    assert [len(record(release)["chains"]) for release in RELEASES] == [92, 121, 135]
 
 
-@each_release
-def test_every_released_call_still_binds_in_the_same_way(release):
-    corrected = CORRECTED_DEFAULTS.get(release, ())
-    for name, then in json.loads((DATA / f"{release}.signatures.json").read_text()).items():
+def test_every_call_of_the_last_release_still_binds_in_the_same_way():
+    for name, then in json.loads((DATA / f"{RELEASES[-1]}.signatures.json").read_text()).items():
         now = parameters(pkgutil.resolve_name(name))
         if then is None:
             continue
@@ -72,7 +65,7 @@ def test_every_released_call_still_binds_in_the_same_way(release):
         defaults = {key: default for key, _, default in now}
         for key, _, default in then:
             found = defaults.pop(key)
-            assert default in (None, found) or (name, key) in corrected, (name, key)
+            assert default in (None, found), (name, key)
         added = [p for p in now if p[0] in defaults and not p[1].startswith("VAR_")]
         assert all(default is not None for _, _, default in added), name
 
@@ -128,8 +121,26 @@ def test_an_optimizer_with_a_closure_runs_loads_and_unpickles(release, name):
         close(steps_with_a_loss(name, named, optimizer, STEPS), saved["end"])
 
 
-def test_a_pickled_description_prints():
-    assert "scale_by_adam: fused" in str(pickle.loads(record("4b2f92f")["description"]))
+@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.sampled(2)
+def test_an_optimizer_class_loads_and_unpickles(name):
+    saved = record("6bd563d")["classes"][name]
+    loaded = optimizer_of_a_class(name, saved["middle"])
+    loaded[1].load_state_dict(saved["checkpoint"])
+    for named, optimizer in (loaded, pickle.loads(saved["pickle"])):
+        same_values(optimizer.state_dict()["state"], saved["checkpoint"]["state"])
+        close(steps_with_a_loss(name, named, optimizer, STEPS), saved["end"])
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_pickled_description_prints(release):
+    assert "scale_by_adam: fused" in str(pickle.loads(record(release)["description"]))
+
+
+def test_pickled_results_open():
+    results = pickle.loads(record("6bd563d")["results"])
+    assert results["report"] == fo.LoadReport([], [])
+    assert results["minimum"].params.item() == pytest.approx(2)
 
 
 @each_release

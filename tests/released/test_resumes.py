@@ -17,6 +17,7 @@ import functorch_optim as fo
 
 from ..support import close, same, through_a_file
 from .resumes import (
+    ALL_OPTIMIZERS,
     DATA,
     LATER_OPTIMIZERS,
     OPTIMIZERS,
@@ -30,6 +31,7 @@ from .resumes import (
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 RUNS = [("ec0e725", name) for name in OPTIMIZERS]
 RUNS += [("4b2f92f", name) for name in OPTIMIZERS | LATER_OPTIMIZERS]
+RUNS += [("6bd563d", name) for name in ALL_OPTIMIZERS]
 RESTARTED = {"muon_with_adamw": "mlp.gate.weight", "soap": "mlp.experts.down_proj"}
 RESTARTED["galore"] = RESTARTED["soap"]
 
@@ -48,7 +50,7 @@ def test_a_distributed_checkpoint_resumes(tmp_path, release, name, flat, has_ste
     run, options = record(release)["distributed"][name], StateDictOptions()
     options.flatten_optimizer_state_dict = flat
     dcp.save(run[flat], checkpoint_id=tmp_path)
-    optimizer = (OPTIMIZERS | LATER_OPTIMIZERS)[name](net := network())
+    optimizer = ALL_OPTIMIZERS[name](net := network())
     for _ in range(2 * has_stepped):
         steps(net, optimizer)
     net.load_state_dict(run["middle"])
@@ -62,7 +64,7 @@ def test_a_distributed_checkpoint_resumes(tmp_path, release, name, flat, has_ste
 def test_a_flattened_state_dict_from_a_file_resumes_a_new_optimizer(release, name):
     run, options = record(release)["distributed"][name], StateDictOptions()
     options.flatten_optimizer_state_dict = True
-    optimizer = (OPTIMIZERS | LATER_OPTIMIZERS)[name](net := network())
+    optimizer = ALL_OPTIMIZERS[name](net := network())
     net.load_state_dict(run["middle"])
     set_optimizer_state_dict(net, optimizer, through_a_file(run[True]), options=options)
     close(steps(net, optimizer, STEPS), run["end"])
@@ -107,3 +109,15 @@ def test_a_pickled_run_with_experts_keeps_all_of_its_state(name):
     end, corrected = steps(net, optimizer, STEPS), name == "muon_with_adamw"
     differing = [key for key in end if not torch.allclose(end[key], run["end"][key], 0, 1e-9)]
     assert differing == ["mlp.experts.down_proj"] * corrected
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_run_that_tells_its_experts_apart_loads_and_unpickles(name):
+    run, net, tx = record("6bd563d")["experts"][name], mixture(), WITH_EXPERTS[name]()
+    net.load_state_dict(run["middle"])
+    optimizer = fo.Optimizer(net, tx)
+    optimizer.load_state_dict(run["adapter"])
+    for resumed in [(net, optimizer), pickle.loads(run["pickle"])]:
+        close(steps(*resumed, STEPS), run["end"])
+    state = fo.load_state_dict(tx, run["pure"], run["middle"])
+    same(fo.state_dict(tx, state)["state"], run["pure"]["state"])

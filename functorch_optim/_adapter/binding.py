@@ -132,9 +132,6 @@ def _store(
     """Put each tensor into its parameter's entry, or among the unlisted scalars."""
     groups, state = optimizer.param_groups, optimizer.state
     params = params_of(groups)
-    own = set(params)
-    for param in [param for param in state if isinstance(param, Tensor) and param not in own]:
-        del state[param]  # It was swapped out since, and torch could not save its state.
     for i in [i for i in holders if not state.get(params[i])]:
         state[params[i]] = unlisted.new_entry({}, records[i])
     entries: list[Any] = list(map(state.get, params))

@@ -7,10 +7,6 @@ job change the import. What else we know goes under one top-level key, which it 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._compat.callers import called_by_distributed_checkpoint
 from .._plan.plan import Plan
 from .unlisted import leaf_forms
 
@@ -39,21 +35,14 @@ def with_own_keys(checkpoint: Mapping[str, Any], by_id: dict[str, Any], groups: 
                 by_id[str(saved_id)] = {**own, **by_id[str(saved_id)]}
 
 
-def without_unused_entries(plan: Plan, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the entries that are as they were made. torch would take them for a history."""
-    params, state = plan.leaves.tensors, checkpoint["state"]
-    unused = [i for i in range(len(params)) if i in state and not _has_counted(state[i])]
-    for i in [] if not unused or called_by_distributed_checkpoint() else unused:
-        first = plan.first_leaf_states({i: params[i].detach()})[i]
-        held = {key: x for key, x in state[i].items() if key not in plan.tree_scalars}
-        if all(key in first and _equal(held[key], first[key]) for key in held):
-            del state[i]
+def without_unused_entries(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the empty entries, and the unused ones that torch would take for a history."""
+    state = checkpoint["state"]
+    for group in checkpoint["param_groups"]:
+        for saved_id in filter(state.__contains__, group["params"]):
+            entry = state[saved_id]
+            scalars = checkpoint[UNLISTED]["state"][saved_id]
+            undamped = group.get("dampening") and scalars.get("momentum_step") == 0
+            if not entry or undamped or ("step_size" in entry and entry["step"] == 0):
+                del state[saved_id]
     return checkpoint
-
-
-def _has_counted(entry: dict[str, Any]) -> bool:
-    return any(key.endswith("step") and value != 0 for key, value in entry.items())
-
-
-def _equal(held: Any, first: torch.Tensor) -> bool:
-    return isinstance(held, Tensor) and held.shape == first.shape and first.equal(held.to(first))

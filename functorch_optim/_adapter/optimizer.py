@@ -25,7 +25,7 @@ from .groups import as_given, module_of, with_names
 from .in_backward import BackwardSteps, check_chain, refuse_lightnings_clip, take_over
 from .ranks import held_elsewhere, planned_together, ranks_of, shard_owned_state
 from .replay import MicroBatches
-from .saving import Load, completed
+from .saving import Load, completed, only_shown_state
 from .second_pass import NO_SECOND_GRADIENT, Passes
 from .snapshot import pure_copy
 from .state import PER_EXAMPLE, AdapterState
@@ -230,7 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         def complete(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             return completed(self, self._adapter, checkpoint)
 
-        with self.register_state_dict_post_hook(complete, prepend=True):
+        with self.register_state_dict_post_hook(complete, prepend=True), only_shown_state(self):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
@@ -363,7 +363,7 @@ def _unguarded_step(
     optimizer: Optimizer, closure: Callable[[], Any] | None, extras: Mapping[str, Any], loss: Any
 ) -> Any:
     adapter, passes, plan = optimizer._adapter, optimizer._passes, plan_of(optimizer)
-    is_first = closure is None and not optimizer.state
+    is_first = closure is None and not optimizer.state and not adapter.optional
     if is_first and is_dummy_step(optimizer.param_groups, adapter.ranks.pipeline, adapter.is_new):
         adapter.make_blank_state(optimizer)
         add_training_weights(optimizer)

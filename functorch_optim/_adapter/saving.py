@@ -1,5 +1,8 @@
 """Writing an optimizer's checkpoint, and putting a loaded one in place."""
 
+import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +20,21 @@ from .like_torch import with_torchs_keys, without_unused_entries
 from .state import AdapterState
 from .ungrouped import VERSION, params_of
 from .unlisted import Unlisted, listed
+
+
+@contextlib.contextmanager
+def only_shown_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Hide the state of the parameters that no group lists, for which torch has no index."""
+    whole = optimizer.state
+    shown = set(params_of(optimizer.param_groups))
+    optimizer.state = collections.defaultdict(dict)
+    for key, entry in whole.items():
+        if key in shown or not isinstance(key, torch.Tensor):
+            optimizer.state[key] = entry
+    try:
+        yield
+    finally:
+        optimizer.state = whole
 
 
 def completed(
@@ -47,8 +65,9 @@ def completed(
     if adapter.torch_keys is None:
         return checkpoint
     plan = adapter.current(optimizer).plan_over(params_of(groups))
-    checkpoint = without_unused_entries(plan, checkpoint)
-    return with_torchs_keys(plan, checkpoint, adapter.optional) if adapter.optional else checkpoint
+    if not adapter.optional:
+        return checkpoint
+    return without_unused_entries(with_torchs_keys(plan, checkpoint, adapter.optional))
 
 
 def _save_schedules(

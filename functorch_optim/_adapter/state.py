@@ -144,8 +144,7 @@ class AdapterState:
     def make_blank_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Create the state without a step, for `torch.distributed.checkpoint` to fill."""
         self.prepare(optimizer, {}, check_schedules=False)
-        if not self.optional:
-            self.unlisted.list_all(optimizer.param_groups, optimizer.state)
+        self.unlisted.list_all(optimizer.param_groups, optimizer.state)
         self._binding, self.is_blank = None, True
 
     def still_binds(self, optimizer: torch.optim.Optimizer, engine: Engine) -> bool:

@@ -7,8 +7,11 @@ from . import tree as tree
 from ._adapter.checkpoint import LoadReport
 from ._adapter.classes import optimizer_class
 from ._adapter.optimizer import Optimizer
+from ._checkpoint import public_names as _public_names
+from ._checkpoint.functional import load_state_dict, state_dict
+from ._checkpoint.migrations import modules as _former_modules
+from ._checkpoint.migrations import pickles as _former_pickles
 from ._compat import hydra as _hydra
-from ._compat import old_names as _old_names
 from ._compat import optax_keywords as _optax_keywords
 from ._derivatives.implicit import custom_fixed_point, custom_root
 from ._derivatives.linear import solve_cg, solve_gmres, solve_neumann
@@ -46,65 +49,69 @@ from ._schedules.warmups import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
-from ._step.checkpoint import load_state_dict, state_dict
 from ._step.evaluation import eval_params
 from ._step.state import metrics
 from ._step.targets import incremental_update, periodic_update
 from ._step.updates import apply_updates, detach, global_norm
-from ._transforms.adabelief import adabelief, scale_by_belief
-from ._transforms.adadelta import adadelta, scale_by_adadelta
-from ._transforms.adafactor import adafactor, scale_by_adafactor
-from ._transforms.adagrad import adagrad, scale_by_rss
-from ._transforms.adam import adam, adamw, scale_by_adam
-from ._transforms.adamax import adamax, scale_by_adamax
-from ._transforms.adan import adan, scale_by_adan
-from ._transforms.ademamix import ademamix, scale_by_ademamix
-from ._transforms.adopt import adopt, scale_by_adopt
-from ._transforms.asgd import asgd, scale_by_asgd
-from ._transforms.backtracking import scale_by_backtracking_linesearch
-from ._transforms.clipping import adaptive_grad_clip, clip, clip_by_block_rms, clip_by_global_norm
-from ._transforms.conditioning import centralize, zero_nans
-from ._transforms.constraints import keep_params_nonnegative, project
-from ._transforms.decay import add_decayed_weights
-from ._transforms.galore import galore, scale_by_galore
-from ._transforms.lbfgs import lbfgs, scale_by_lbfgs
-from ._transforms.linesearch import value_and_grad_from_state
-from ._transforms.lion import lion, scale_by_lion
-from ._transforms.momentum import ema, sgd, trace
-from ._transforms.muon import muon, muon_with_adamw, scale_by_muon
-from ._transforms.nadam import nadam, scale_by_nadam
-from ._transforms.noise import add_noise
-from ._transforms.normuon import normuon, normuon_with_adamw, scale_by_row_rms
-from ._transforms.novograd import novograd, scale_by_novograd
-from ._transforms.optimistic import optimistic_adam, scale_by_optimistic_gradient
-from ._transforms.plateau import reduce_on_plateau
-from ._transforms.polyak import polyak_sgd, scale_by_polyak
-from ._transforms.privacy import differentially_private_aggregate, dpsgd
-from ._transforms.prodigy import prodigy, scale_by_prodigy
-from ._transforms.psgd import psgd_kron, scale_by_psgd_kron
-from ._transforms.radam import radam, scale_by_radam
-from ._transforms.rmsprop import rmsprop, scale_by_rms
-from ._transforms.rounding import compensate_rounding, stochastic_rounding
-from ._transforms.rprop import rprop, scale_by_rprop
-from ._transforms.sam import asam, gsam, sam
-from ._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
-from ._transforms.schedule_free import (
+from ._transforms.first_order.adabelief import adabelief, scale_by_belief
+from ._transforms.first_order.adadelta import adadelta, scale_by_adadelta
+from ._transforms.first_order.adafactor import adafactor, scale_by_adafactor
+from ._transforms.first_order.adagrad import adagrad, scale_by_rss
+from ._transforms.first_order.adam import adam, adamw, scale_by_adam
+from ._transforms.first_order.adamax import adamax, scale_by_adamax
+from ._transforms.first_order.adan import adan, scale_by_adan
+from ._transforms.first_order.ademamix import ademamix, scale_by_ademamix
+from ._transforms.first_order.adopt import adopt, scale_by_adopt
+from ._transforms.first_order.asgd import asgd, scale_by_asgd
+from ._transforms.first_order.lion import lion, scale_by_lion
+from ._transforms.first_order.momentum import ema, sgd, trace
+from ._transforms.first_order.nadam import nadam, scale_by_nadam
+from ._transforms.first_order.novograd import novograd, scale_by_novograd
+from ._transforms.first_order.optimistic import optimistic_adam, scale_by_optimistic_gradient
+from ._transforms.first_order.prodigy import prodigy, scale_by_prodigy
+from ._transforms.first_order.radam import radam, scale_by_radam
+from ._transforms.first_order.rmsprop import rmsprop, scale_by_rms
+from ._transforms.first_order.rprop import rprop, scale_by_rprop
+from ._transforms.first_order.schedule_free import (
     scale_by_schedule_free,
     scale_by_schedule_free_sgd,
     schedule_free_adamw,
     schedule_free_sgd,
 )
-from ._transforms.shampoo import scale_by_shampoo, shampoo
-from ._transforms.sign import scale_by_sign, sign_sgd
-from ._transforms.soap import scale_by_soap, soap
-from ._transforms.sophia import scale_by_sophia, sophia
-from ._transforms.sparse_adam import scale_by_sparse_adam, sparse_adam
-from ._transforms.stateless import identity, set_to_zero, stateless, stateless_with_tree_map
-from ._transforms.tracking import track_norms
-from ._transforms.trust_ratio import lamb, lars, scale_by_trust_ratio
-from ._transforms.weights import average_weights, lookahead
-from ._transforms.yogi import scale_by_yogi, yogi
-from ._transforms.zoom import scale_by_zoom_linesearch
+from ._transforms.first_order.sign import scale_by_sign, sign_sgd
+from ._transforms.first_order.sparse_adam import scale_by_sparse_adam, sparse_adam
+from ._transforms.first_order.trust_ratio import lamb, lars, scale_by_trust_ratio
+from ._transforms.first_order.yogi import scale_by_yogi, yogi
+from ._transforms.matrix.galore import galore, scale_by_galore
+from ._transforms.matrix.muon import muon, muon_with_adamw, scale_by_muon
+from ._transforms.matrix.normuon import normuon, normuon_with_adamw, scale_by_row_rms
+from ._transforms.matrix.psgd import psgd_kron, scale_by_psgd_kron
+from ._transforms.matrix.shampoo import scale_by_shampoo, shampoo
+from ._transforms.matrix.soap import scale_by_soap, soap
+from ._transforms.objective.backtracking import scale_by_backtracking_linesearch
+from ._transforms.objective.lbfgs import lbfgs, scale_by_lbfgs
+from ._transforms.objective.linesearch import value_and_grad_from_state
+from ._transforms.objective.plateau import reduce_on_plateau
+from ._transforms.objective.polyak import polyak_sgd, scale_by_polyak
+from ._transforms.objective.privacy import differentially_private_aggregate, dpsgd
+from ._transforms.objective.sam import asam, gsam, sam
+from ._transforms.objective.sophia import scale_by_sophia, sophia
+from ._transforms.objective.zoom import scale_by_zoom_linesearch
+from ._transforms.stages.clipping import (
+    adaptive_grad_clip,
+    clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+)
+from ._transforms.stages.conditioning import centralize, zero_nans
+from ._transforms.stages.constraints import keep_params_nonnegative, project
+from ._transforms.stages.decay import add_decayed_weights
+from ._transforms.stages.noise import add_noise
+from ._transforms.stages.rounding import compensate_rounding, stochastic_rounding
+from ._transforms.stages.scaling import scale, scale_by_learning_rate, scale_by_schedule
+from ._transforms.stages.stateless import identity, set_to_zero, stateless, stateless_with_tree_map
+from ._transforms.stages.tracking import track_norms
+from ._transforms.stages.weights import average_weights, lookahead
 from ._trees.hidden import fused_experts, hidden_matrices
 from ._trees.selectors import Mask, Selector, glob, instance_of, min_ndim, min_size, regex
 from ._updater.updater import Updater
@@ -304,9 +311,10 @@ __all__ = [
 ]
 
 _optax_keywords.check_keywords_in(globals(), GradientTransformation)
-_old_names.publish(globals())
-_old_names.publish(vars(_pinned))
-_old_names.keep_old_paths()
+_public_names.publish(globals())
+_public_names.publish(vars(_pinned))
+_former_modules.find_former_modules()
+_former_pickles.complete_when_unpickled(globals())
 for _value in map(globals().get, {*__all__} - {"Range", "Traits"}):
     if isinstance(_value, type):
         _hydra.keep_whole(_value)

@@ -3,11 +3,11 @@
 Pickles and checkpoints name them, so their names and fields stay as they are.
 """
 
-from ._compat.old_names import _new as _new  # Pickles make each instance through this.
-from ._transforms.adan import proximal_descent
-from ._transforms.sam import gsam_ascent, gsam_descent
-from ._transforms.scaling import negate_if
-from ._transforms.weights import sync_slow_weights
+from ._checkpoint.public_names import _new as _new  # Pickles make each instance through this.
+from ._transforms.first_order.adan import proximal_descent
+from ._transforms.objective.sam import gsam_ascent, gsam_descent
+from ._transforms.stages.scaling import negate_if
+from ._transforms.stages.weights import sync_slow_weights
 from ._wrappers.grafting import match_length
 from ._wrappers.spikes import check_spikes
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checkpoint.functional import FORMAT_VERSION
 from .._plan.plan import Plan
-from .._step.checkpoint import FORMAT_VERSION
 from .._step.evaluation import has_eval_weights
 from .evaluation import TRAIN_MODE, in_eval_mode
 from .groups import resolve, with_names

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._checkpoint.functional import check_shape
+from .._checkpoint.matching import orphaned_tree_keys
 from .._compat.torch_keys import TORCH_SCALARS
 from .._engine.engine import Engine
 from .._engine.storage import Address
 from .._plan.plan import Plan
 from .._rule.numerics import initial_scalar
-from .._step.checkpoint import check_shape
-from .._step.matching import orphaned_tree_keys
 from .plain_state import PlainStates
 from .shared_memory import SharedState, is_shared
 from .ungrouped import params_of

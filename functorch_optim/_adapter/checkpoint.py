@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._checkpoint.functional import FORMAT_VERSION, check_origin
+from .._checkpoint.regrouped import outdated_keys, regrouped_leaves, warn_of_restarts
 from .._plan.plan import Plan
 from .._plan.stage import COUNT
-from .._step.checkpoint import FORMAT_VERSION, check_origin
-from .._step.regrouped import outdated_keys, regrouped_leaves, warn_of_restarts
 from .._trees.leaves import Members
 from .._trees.messages import listing
 from .decay_placement import DECOUPLED

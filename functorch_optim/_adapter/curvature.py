@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from .._engine.sharding import mean_across_ranks
+from .._engine.distributed.sharding import mean_across_ranks
 from .._step.asking import twice_differentiable
 from .._step.objective import Grads
 from .._trees.pairs import as_pairs

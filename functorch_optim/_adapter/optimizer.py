@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._checkpoint.migrations.pickles import optimizer_attributes
 from .._compat.callers import called_by_zero
 from .._compat.dummy_step import is_dummy_step
 from .._compat.torch_private import is_profiled, with_step_hooks
@@ -278,7 +279,9 @@ class Optimizer(torch.optim.Optimizer):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)  # the base class's load_state_dict comes here too, with neither key
+        state = optimizer_attributes(
+            state
+        )  # the base class's load_state_dict comes here too, with neither key
         if _ARGUMENTS in state:
             state["_adapter"] = AdapterState(*state.pop(_ARGUMENTS))
             state["_adapter"].torch_keys = self._torch_keys
@@ -288,9 +291,8 @@ class Optimizer(torch.optim.Optimizer):
             unlisted.tree.update(tree)
             for param in [key for key in entries if isinstance(key, Tensor)]:
                 entries[param] = unlisted.new_entry(entries[param], {})
-            unlisted.store(state["param_groups"], entries, records)
-        elif "_runner" in state:  # a pickle of the first release
-            state["_adapter"] = state.pop("_runner")
+            if records is not None:
+                unlisted.store(state["param_groups"], entries, records)
         in_backward = state.pop(_IN_BACKWARD, False)
         torch.optim.Optimizer.__setstate__(self, state)
         if in_backward:

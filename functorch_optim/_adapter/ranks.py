@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._engine.owners import Ranks, sharded_again
+from .._engine.distributed.owners import Ranks, sharded_again
 from .._plan.plan import Plan
 from .._plan.stage import Stage
-from .._rule.formula import formula_of
 from .._rule.roles import Ascent, has_role
 from .._rule.rule import options_only
+from .._tracing.formula import formula_of
 from .._trees.names import aliases_in
 from .._trees.shards import first_position, in_process_group, local
 from .ungrouped import UNNAMED, Names, ParamGroup, params_of, with_shapes

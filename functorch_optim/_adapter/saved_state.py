@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checkpoint.functional import check_count, check_shape
+from .._checkpoint.matching import continued_clocks, matching_keys, orphaned_tree_keys
 from .._engine.storage import Address
 from .._plan.plain_formats import in_format_of
 from .._plan.plan import Plan
-from .._rule.formats import CODES, SCALES
+from .._precision.formats import CODES, SCALES
 from .._rule.numerics import initial_dtype, scalar_dtype
 from .._rule.rule import options_only
-from .._rule.specs import StateSpec
-from .._step.checkpoint import check_count, check_shape
 from .._step.evaluation import has_eval_weights
-from .._step.matching import continued_clocks, matching_keys, orphaned_tree_keys
+from .._tracing.specs import StateSpec
 from .._trees.messages import listing
 from .._trees.shards import distributed_like
 from .._trees.sparse import made_dense

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from .._checkpoint.functional import FORMAT_VERSION
 from .._compat import devices
 from .._compat.callers import called_by_distributed_checkpoint
 from .._plan.plan import Plan
-from .._rule.formats import in_other_format
-from .._step.checkpoint import FORMAT_VERSION
+from .._precision.formats import in_other_format
 from .._trees.shards import in_process_group
 from .._trees.structure import map_tensors
 from .checkpoint import Loaded, LoadReport, read_checkpoint

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from .._compat.devices import is_capturing
+from .._engine.distributed.sharding import total_norm
 from .._engine.sam import Perturbation, ascent_is_due
-from .._engine.sharding import total_norm
 from .._step.objective import moved
 from .._trees.shards import local
 from .._trees.sparse import stored_values

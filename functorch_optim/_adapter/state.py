@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checkpoint.functional import FORMAT_VERSION, signature
+from .._engine.distributed.owners import Ranks
 from .._engine.engine import Engine, PartialStep, for_lasting_tensors
-from .._engine.owners import Ranks
 from .._engine.sam import Perturbation
 from .._engine.worker import PlainInputs
 from .._plan.builder import stages_without_leaves
@@ -16,7 +17,6 @@ from .._plan.plan import Plan, showing_the_rate
 from .._plan.stage import METRICS
 from .._rule.transformation import GradientTransformation
 from .._step.asking import with_examples
-from .._step.checkpoint import FORMAT_VERSION, signature
 from .._step.objective import Grads
 from .._step.program import of_leaf
 from .._step.state import metrics

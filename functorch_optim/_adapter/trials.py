@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.autocast import present_autocast
 from .._compat.torch_private import copy_all
-from .._engine.sharding import mean_across_ranks
+from .._engine.distributed.sharding import mean_across_ranks
 from .._plan.plan import Plan
 from .._rule.numerics import is_differentiated
 from .._rule.objective import LOSS, OBJECTIVE, Objective

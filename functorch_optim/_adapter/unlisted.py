@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._compat.torch_keys import TORCH_SCALARS
 from .._plan.plan import Plan
-from .._rule.specs import StateSpec
+from .._tracing.specs import StateSpec
 from .ungrouped import ParamGroup, params_of
 
 Entries: TypeAlias = Mapping[Tensor, dict[str, Any]]

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +51,5 @@ def check_keywords_in(namespace: dict[str, Any], transformation: type) -> None:
         value: Any = namespace[name]
         if inspect.isfunction(value) and value.__annotations__.get("return") is transformation:
             namespace[name] = naming_our_keywords(value, name)
-            # The first release's pickles look for it in the module that defines it.
-            setattr(sys.modules[value.__module__], name, namespace[name])
         elif transformation in getattr(value, "__mro__", ())[1:] and "__init__" in vars(value):
             value.__init__ = naming_our_keywords(value.__init__, name)

@@ -14,8 +14,8 @@ from .._rule.fields import Count, Size, checked, field_of
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._step.asking import value_and_grads
 from .._step.updates import apply_updates, detach, global_norm
-from .._transforms.lbfgs import lbfgs
-from .._transforms.linesearch import search_states, value_and_grad_from_state
+from .._transforms.objective.lbfgs import lbfgs
+from .._transforms.objective.linesearch import search_states, value_and_grad_from_state
 from .._trees.leaves import leaves_of
 from .._trees.mapping import selected
 from .._trees.structure import Tree, flatten, map_tensors

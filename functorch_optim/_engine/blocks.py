@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import copy_all, non_owning
-from .._rule.formula import Way
-from .._rule.int8_blocks import BLOCK
+from .._precision.int8_blocks import BLOCK
+from .._precision.random_bits import as_int32
 from .._rule.numerics import working_dtype
-from .._rule.random_bits import as_int32
+from .._tracing.formula import Way
 from .._trees.shards import Sharding
 from .copying import Gatherer, Mirror
 from .kernel import FILL, OWNER, START, KernelStage, PackedLeaves, Piece

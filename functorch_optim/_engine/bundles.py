@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._rule.numerics import working_dtype
 from .blocks import ROW, Block, Grads, Pack, Single
+from .distributed.owners import Deal
 from .kernel import Piece
-from .owners import Deal
 
 
 class Bundle:

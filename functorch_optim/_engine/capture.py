@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._compat.devices import cannot_capture, is_capturing
-from .._rule.formula import Way
-from .._rule.tracing import DRAWS, READS_VALUES
+from .._tracing.formula import Way
+from .._tracing.tracer import DRAWS, READS_VALUES
 from .._trees.structure import flatten
 from .hypers import HyperVector
 from .layout import Layout

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from .._compat.inductor import caching_by_processor
 from .._compat.torch_private import inductor, inductor_options, symbolic_inputs
 from .._rule.numerics import lerp_by_products
-from .._rule.tracing import Tracer, aten, in_isolation, subgraph
+from .._tracing.tracer import Tracer, aten, in_isolation, subgraph
 from .strides import is_dense, memory_order
 
 _MOST_LOOPS = "combo_kernel_max_num_nodes"

@@ -15,9 +15,9 @@ from .._trees.leaves import Leaves, leaves_of
 from .._trees.names import aliases_in
 from .backends.sections import Path, gathered_stages, path_of
 from .bundles import Bundle
+from .distributed.owners import ALONE
 from .engine import can_compile
 from .executor import Executor
-from .owners import ALONE
 
 _MOST_NAMES = 4
 

@@ -16,10 +16,10 @@ from .._plan.plan import Plan
 from .._step.objective import Grads
 from .._trees.shards import local
 from .capture import check_capturable, check_warm
+from .distributed.owners import ALONE, Ranks
 from .executor import WITHOUT_SAM, Executor, SamPhase
 from .gradients import Loaded, load_gradients
 from .layout import Layout
-from .owners import ALONE, Ranks
 from .plain_buffers import PlainBuffers
 from .recording import Report
 from .storage import Pinned, Storage

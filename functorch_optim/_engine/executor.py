@@ -8,16 +8,16 @@ from torch import Tensor
 
 from .._compat.torch_private import is_traced
 from .._plan.plan import Plan
-from .._rule.formula import Formula, formula_of
 from .._rule.objective import LOSS
-from .._rule.variables import Variables
+from .._tracing.formula import Formula, formula_of
+from .._tracing.variables import Variables
 from .backends.sections import Path
 from .backup import Backup
+from .distributed.owners import Ranks
 from .gradients import Loaded
 from .hypers import HyperVector, schedule_formulas
 from .jobs import Mode
 from .layout import make_layout
-from .owners import Ranks
 from .recording import Answer, Recording, Report, StepInputs
 from .script import Script
 from .storage import Storage, shards_of

@@ -10,7 +10,7 @@ from .._plan.plan import Plan
 from .._plan.table import Values
 from .._rule.fields import is_number
 from .._rule.numerics import scalar_dtype
-from .._rule.schedule_formula import ScheduleFormula
+from .._tracing.schedule_formula import ScheduleFormula
 
 
 def schedule_formulas(plan: Plan) -> dict[int, ScheduleFormula]:

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from .._compat.torch_private import outside_transforms
 from .._plan.stage import Stage
+from .._precision.random_bits import RANDOM_KEY
 from .._rule.numerics import scalar_dtype, working_dtype
-from .._rule.random_bits import RANDOM_KEY
 from .._step.program import StageInputs
 from .backends.sections import Path, kernel_for
 from .bundles import Bundle
+from .distributed.sharding import add_across_ranks
 from .kernel import STATE, UPDATE, Kernel, KernelSpec, Output
 from .layout import Layout
 from .leaf_sums import leaf_sums
-from .sharding import add_across_ranks
 
 
 class Mode(NamedTuple):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._compat.inductor import computed_once, in_short_vectors
 from .._compat.torch_private import inside_func_transform, is_traced
-from .._rule.formats import CODES, SCALES, Format
-from .._rule.formula import Halves, LeafFormula
-from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
+from .._precision.formats import CODES, SCALES, Format
+from .._precision.leaf_step import Positions, advance_stored, as_seen, moved_along
+from .._precision.random_bits import positions_in
 from .._rule.numerics import promote, working_dtype
-from .._rule.random_bits import positions_in
 from .._rule.rule import INCOMING, advance_leaf
 from .._rule.scalars import Scalars
+from .._tracing.formula import Halves, LeafFormula
 
 Output: TypeAlias = Literal["sums", "update", "state", "scratch", "param"]
 NOTHING = frozenset[Output]()

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._rule.formula import Formula, Way
 from .._rule.numerics import working_dtype
+from .._tracing.formula import Formula, Way
 from .._trees.shards import Sharding, first_position, sharding_of
 from .backends.torch_fused import Counts, FusedStages, TorchFused, fused_stages
 from .blocks import ROW, Block, Pack, Signature, Single, Slicing
 from .bundles import Bundle
 from .compiler import loops_a_launch
+from .distributed.owners import Dealer, Ranks
 from .kernel import SCRATCH_PREFIX, KernelStage
 from .leaf_sums import gathers
-from .owners import Dealer, Ranks
 from .strides import is_dense
 
 # Below these sizes, copying a leaf into a pack and back costs less than a call of its own.

@@ -14,11 +14,11 @@ from torch.fx.node import map_aggregate
 
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.formula import Formula, Way
-from .._rule.graph_analysis import why_not_elementwise
-from .._rule.overhead import WITHOUT_NUMBERS
-from .._rule.tracing import Tracer, descendants, in_isolation
 from .._step.program import Inputs, Outcome, StageInputs, run
+from .._tracing.formula import Formula, Way
+from .._tracing.graph_analysis import why_not_elementwise
+from .._tracing.overhead import WITHOUT_NUMBERS
+from .._tracing.tracer import Tracer, descendants, in_isolation
 from .bundles import Bundle
 from .hypers import HyperVector
 from .jobs import JobMaker, Jobs, Mode, as_rows, sums_of

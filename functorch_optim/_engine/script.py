@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from .._rule.overhead import with_torch_functions
-from .._rule.tracing import ancestors, as_function, nodes_in, subgraph
 from .._step.program import Outcome
+from .._tracing.overhead import with_torch_functions
+from .._tracing.tracer import ancestors, as_function, nodes_in, subgraph
 from .backends.sections import Path
 from .bundles import Bundle
 from .compiler import Compiled

@@ -17,9 +17,9 @@ from .._trees.leaves import is_dtensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
 from .blocks import Block, Grads
+from .distributed.owners import Deal
 from .kernel import SCRATCH_PREFIX, Buffers
 from .layout import Layout
-from .owners import Deal
 from .presence import Presence
 from .strides import standalone
 from .watch import Watch

@@ -33,13 +33,12 @@ class Description:
 
     rows: tuple[Row, ...]
     full: bool
-    ways: tuple[str, ...] = ()
-    states: tuple[str, ...] = ()
-    paths: tuple[tuple[str, ...], ...] = ()  # For each of the `ways`, the lines below it.
+    ways: tuple[str, ...]
+    states: tuple[str, ...]
+    paths: tuple[tuple[str, ...], ...]  # For each of the `ways`, the lines below it.
 
     def _stage_lines(self) -> list[str]:
-        below = self.paths or [()] * len(self.ways)  # An old pickle has no paths.
-        pairs = zip(self.ways, below, strict=True)
+        pairs = zip(self.ways, self.paths, strict=True)
         return [line for way, own in pairs for line in (way, *[f"  {path}" for path in own])]
 
     def _lines(self) -> list[tuple[str, ...]]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._rule.formula import LeafFormula, formula_of
 from .._rule.rule import Rule
+from .._tracing.formula import LeafFormula, formula_of
 from .._trees.leaves import Leaves, Members, is_dtensor
 from .._trees.messages import listing
 from .._trees.pairs import as_pairs

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._rule.formats import Format, format_for
-from .._rule.formula import formula_of
+from .._precision.formats import Format, format_for
 from .._rule.numerics import working_dtype
 from .._rule.rule import Rule
-from .._rule.specs import Specs, StateSpec
+from .._tracing.formula import formula_of
+from .._tracing.specs import Specs, StateSpec
 
 
 class Kept(NamedTuple):

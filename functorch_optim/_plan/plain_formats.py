@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from .._compat.stacks import bitcast
-from .._rule import int8_blocks
-from .._rule.formats import format_for
-from .._rule.graph_analysis import made_from_weights
-from .._rule.hook_tracing import stand_in
+from .._precision import int8_blocks
+from .._precision.formats import format_for
+from .._precision.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.numerics import promote, rounded_at_random, working_dtype
 from .._rule.objective import SCALARS
-from .._rule.random_bits import RANDOM_KEY, bits_like, uniform
-from .._rule.tracing import Tracer, Untraceable, trace
+from .._tracing.graph_analysis import made_from_weights
+from .._tracing.hooks import stand_in
+from .._tracing.tracer import Tracer, Untraceable, trace
 from .._trees.leaves import Leaves
 from .._trees.shards import as_shard_of, local
 from .._trees.structure import Flat, Tree, flatten

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from .._compat.autocast import autocast_types, without_autocast
 from .._compat.devices import as_device_tensor
-from .._rule.formats import first_state, reformatted
-from .._rule.formula import formula_of
+from .._precision.formats import first_state, reformatted
+from .._precision.random_bits import stream_of
 from .._rule.numerics import initial_dtype, initial_scalar, is_half
 from .._rule.plain import is_empty
-from .._rule.random_bits import stream_of
 from .._rule.roles import Ascent, Rounding, has_role
 from .._rule.rule import LeafState, Rule
-from .._rule.specs import Specs, StateSpec, has_leaf_state, state_specs
 from .._rule.transformation import GradientTransformation
+from .._tracing.formula import formula_of
+from .._tracing.specs import Specs, StateSpec, has_leaf_state, state_specs
 from .._trees.leaves import Leaves
 from .._trees.messages import listing, nearest
 from .._trees.pairs import as_complex, as_pairs

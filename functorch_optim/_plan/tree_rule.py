@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from .._precision.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.fields import MASK, Checked, Field
 from .._rule.numerics import promote
 from .._rule.objective import EXAMPLES, OBJECTIVE, SCALARS, Objective
 from .._rule.plain import PlainFunctions
-from .._rule.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars
 from .._trees.leaves import Leaves, Members

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._compat.autocast import without_autocast
 from .._plan.plan import Plan, make_plan
-from .._rule.formats import expanded
+from .._precision.formats import expanded
 from .._rule.numerics import promote
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars

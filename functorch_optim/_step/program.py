@@ -14,8 +14,8 @@ from .._plan.plan import Plan
 from .._plan.settling import IS_MEMBER
 from .._plan.stage import COUNT, METRICS, Stage
 from .._plan.table import Values
+from .._precision.random_bits import RANDOM_KEY, step_keys
 from .._rule.numerics import scalar_dtype
-from .._rule.random_bits import RANDOM_KEY, step_keys
 from .._rule.roles import Ascent, Gate, has_role
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars

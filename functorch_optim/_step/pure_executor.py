@@ -11,9 +11,9 @@ from .._plan.plain_formats import call_compressed
 from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._plan.table import Values
-from .._rule.leaf_step import Positions, advance_stored, as_seen, moved_along
+from .._precision.leaf_step import Positions, advance_stored, as_seen, moved_along
+from .._precision.random_bits import positions_in
 from .._rule.numerics import initial_scalar, promote, scalar_dtype, working_dtype
-from .._rule.random_bits import positions_in
 from .._rule.rule import INCOMING, LeafState, Stepped, advance_leaf, call_scalar_hook
 from .._rule.scalars import Scalars, Unavailable
 from .._rule.transformation import State

@@ -14,12 +14,12 @@ from torch.fx import Graph, Node, map_arg
 from .._compat.autocast import without_autocast
 from .._compat.torch_private import form_check
 from .._plan.plan import Plan
-from .._rule.formula import formula_of
-from .._rule.overhead import WITH_OUT, WITHOUT_NUMBERS, with_torch_functions
-from .._rule.schedule_formula import ScheduleFormula
-from .._rule.tracing import Traced, Tracer, Untraceable, as_function, descendants, subgraph, trace
 from .._rule.transformation import State
-from .._rule.variables import Variables
+from .._tracing.formula import formula_of
+from .._tracing.overhead import WITH_OUT, WITHOUT_NUMBERS, with_torch_functions
+from .._tracing.schedule_formula import ScheduleFormula
+from .._tracing.tracer import Traced, Tracer, Untraceable, as_function, descendants, subgraph, trace
+from .._tracing.variables import Variables
 
 # Tracing keeps every temporary, and costs as much as some twenty updates.
 _MOST_LEAVES, _MOST_VALUES = 64, 2**20

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .._plan.stage import Stage
-from .._rule.formula import formula_of
-from .._rule.random_bits import as_int32, positions_in
+from .._precision.random_bits import as_int32, positions_in
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
-from .._rule.specs import Specs
+from .._tracing.formula import formula_of
+from .._tracing.specs import Specs
 from .._trees.leaves import Leaves, is_dtensor
 from .._trees.shards import (
     Sharding,

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .._plan.plan import Plan
 from .._plan.stage import Stage
-from .._rule.formula import Way, formula_of
 from .._rule.numerics import working_dtype
 from .._rule.rule import advance_leaf
 from .._rule.scalars import Scalars
-from .._rule.tracing import Traced
-from .._rule.variables import Variables
+from .._tracing.formula import Way, formula_of
+from .._tracing.tracer import Traced
+from .._tracing.variables import Variables
 from .pure_executor import ByLeaf, PureExecutor
 
 # A stack gives the bits that its leaves would only if torch treats each element as it would there.

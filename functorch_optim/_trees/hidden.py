@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -109,10 +108,6 @@ class hidden_matrices(Selector):
         for name in ("embeddings", "head", "others"):
             if (mask := getattr(self, name)) is not None:
                 check_mask(f"hidden_matrices: {name}", mask)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from before `others` keeps its choice, for which its optimizer has state."""
-        vars(self).update({"others": False, **state})
 
     def _select(self, leaves: Leaves) -> Members:
         matrices = hidden = min_ndim(2)._select(leaves)

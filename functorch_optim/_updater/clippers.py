@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._engine.sharding import clip_grad_norm
+from .._engine.distributed.sharding import clip_grad_norm
 from .._rule.fields import Field, Range, checked
 from .._rule.numerics import promote
 from .._rule.scalars import Scalars
-from .._transforms.clipping import adaptive_grad_clip
+from .._transforms.stages.clipping import adaptive_grad_clip
 
 ClipFn: TypeAlias = Callable[[list[Tensor], Any], object]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._adapter.ungrouped import params_of
-from .._engine.sharding import total_norm
+from .._engine.distributed.sharding import total_norm
 from .._trees.shards import local
 
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from .._checkpoint.public_names import publish
 from .._compat.extras import require
-from .._compat.old_names import publish
 
 if not TYPE_CHECKING:
     require("config", "pydantic")

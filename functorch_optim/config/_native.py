@@ -10,8 +10,8 @@ import torch
 from .._plan.builder import stages_without_leaves
 from .._rule.fields import HYPERPARAMETER, MASK, Field, Range, checked, field_of
 from .._rule.transformation import GradientTransformation
-from .._transforms.clipping import adaptive_grad_clip, clip, clip_by_global_norm
-from .._transforms.rounding import stochastic_rounding
+from .._transforms.stages.clipping import adaptive_grad_clip, clip, clip_by_global_norm
+from .._transforms.stages.rounding import stochastic_rounding
 from .._trees.selectors import Selector, compiled_regex
 from .._wrappers.chain import chain, named
 from .._wrappers.compression import compress_state

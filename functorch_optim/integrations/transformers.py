@@ -20,7 +20,7 @@ from .._adapter.optimizer import (
 )
 from .._adapter.replay import MicroBatches
 from .._compat.extras import require
-from .._engine.sharding import clip_grad_norm
+from .._engine.distributed.sharding import clip_grad_norm
 from .._rule.transformation import GradientTransformation, require_transformation
 from ._sharded import ask_as_saved
 

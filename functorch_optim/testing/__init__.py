@@ -1,6 +1,6 @@
 """Checking a transformation of your own. It needs neither pytest nor hypothesis."""
 
-from .._compat.old_names import publish as _publish
+from .._checkpoint.public_names import publish as _publish
 from ._contract import check_transformation
 
 __all__ = ["check_transformation"]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from .._adapter.optimizer import Optimizer
+from .._checkpoint.functional import load_state_dict, state_dict
 from .._engine.step import make_step
 from .._plan.builder import stages_without_leaves
 from .._rule.numerics import promote
 from .._rule.transformation import GradientTransformation, State
 from .._step.asking import value_and_grads
-from .._step.checkpoint import load_state_dict, state_dict
 from .._step.updates import apply_updates, detach
 from .._trees.leaves import Leaves, by_name, leaves_of, pair
 from .._trees.pairs import as_pairs, in_kind_of, is_inexact

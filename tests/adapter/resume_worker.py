@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 import functorch_optim as fo
 from functorch_optim._compat import devices
 from functorch_optim._engine import blocks
-from functorch_optim._rule.formats import expanded
+from functorch_optim._precision.formats import expanded
 
 from ..engine.ranks import serve, whole_of
 from ..support import batch, close, loss_of, same, through_a_file

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from functorch_optim._rule import int8_blocks, random_bits
+from functorch_optim._precision import int8_blocks, random_bits
 
 
 def bits_for(values, key=1):

@@ -61,7 +61,7 @@ def test_the_core_reads_no_private_name_that_only_a_built_in_has():
     own = {name for cls in RULES for name in dir(cls) if re.match("_[a-z]", name)} - PRIVATE
     assert "_stretched" in own
     for path in PACKAGE.rglob("*.py"):
-        if path.parent.name != "_transforms":
+        if "_transforms" not in path.parts:
             assert not own & set(re.findall(r"(?<!self)\.(_\w+)", path.read_text("utf-8"))), path
 
 

@@ -8,7 +8,7 @@ import pytorch_optimizer
 import torch
 
 import functorch_optim as fo
-from functorch_optim._transforms import newton_schulz
+from functorch_optim._transforms.matrix import newton_schulz
 
 from ..support import close, random_params, same, torch_trained, trained
 from .test_matrix_formulas import every_form, noise

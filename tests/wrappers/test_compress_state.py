@@ -287,7 +287,7 @@ def test_a_large_leaf_begins_in_slices_as_a_small_one_does(monkeypatch):
         fo.chain(fo.adagrad(initial_accumulator_value=0.1), fo.average_weights()), torch.int8
     )
     expected = tx.init(of_any_layout())
-    monkeypatch.setattr("functorch_optim._rule.formats._SLICE", 128)
+    monkeypatch.setattr("functorch_optim._precision.formats._SLICE", 128)
     same(tx.init(of_any_layout()), expected)
 
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from ..._compat.torch_private import copy_all, foreach_operator, norms_of
 from ..._rule.numerics import lerp_by_products
-from ..._rule.overhead import ADD_TO, COPY, is_cast
-from ..._rule.tracing import as_function, aten, descendants
+from ..._tracing.overhead import ADD_TO, COPY, is_cast
+from ..._tracing.tracer import as_function, aten, descendants
 from ..kernel import Batch, Kernel, KernelSpec, Piece, Result
 from .lowering import alike, destinations, is_leaf, kernel_graph
 

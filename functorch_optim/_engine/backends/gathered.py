@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._rule.numerics import working_dtype
+from ..distributed.owners import Deal
 from ..kernel import START, Batch, Kernel, KernelSpec, Piece, Result, written
-from ..owners import Deal
 
 # In one exchange a rank takes about so many leaves, and several only within so many values.
 LEAVES_A_RANK, VALUES_A_RANK = 4, 1 << 25

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._rule.numerics import working_dtype
-from ..._rule.overhead import ADD_TO, COPY, WITHOUT_NUMBERS, with_torch_functions
-from ..._rule.tracing import as_function, aten
+from ..._tracing.overhead import ADD_TO, COPY, WITHOUT_NUMBERS, with_torch_functions
+from ..._tracing.tracer import as_function, aten
 from ..kernel import (
     START,
     Batch,

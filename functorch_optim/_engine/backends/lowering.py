@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._rule.graph_analysis import square_root_of
 from ..._rule.numerics import working_dtype
-from ..._rule.overhead import ADD_TO, COPY
-from ..._rule.tracing import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
+from ..._tracing.graph_analysis import square_root_of
+from ..._tracing.overhead import ADD_TO, COPY
+from ..._tracing.tracer import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
 from ..blocks import ROW
 from ..kernel import FILL, OWNER, START, KernelSpec, compose, piece_of
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._rule.formula import LeafFormula
+from ..._tracing.formula import LeafFormula
 from ..bundles import Bundle
 from ..kernel import PARAM, STATE, UPDATE, Batch, Kernel, KernelSpec, KernelStage, Piece, Result
 from .compiled import compiled_kernel

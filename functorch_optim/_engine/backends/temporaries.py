@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..._compat.torch_private import writes_to_an_operand
-from ..._rule.overhead import ADD_TO, COMPARISONS, COPY, WITH_OUT, is_cast
-from ..._rule.tracing import aten
+from ..._tracing.overhead import ADD_TO, COMPARISONS, COPY, WITH_OUT, is_cast
+from ..._tracing.tracer import aten
 from .lowering import alike, is_leaf, is_view
 
 

@@ -16,15 +16,15 @@ from torch import Tensor
 from ..._compat.torch_private import copy_all, fused_step, is_traced
 from ..._plan.plan import Plan
 from ..._plan.stage import Stage
-from ..._rule.formula import Formula, formula_of
 from ..._rule.numerics import working_dtype
 from ..._rule.roles import Rounding, has_role
 from ..._rule.rule import Rule, options_only
-from ..._transforms.adagrad import scale_by_rss
-from ..._transforms.adam import scale_by_adam
-from ..._transforms.decay import add_decayed_weights
-from ..._transforms.momentum import trace
-from ..._transforms.scaling import negate_if, scale_by_learning_rate
+from ..._tracing.formula import Formula, formula_of
+from ..._transforms.first_order.adagrad import scale_by_rss
+from ..._transforms.first_order.adam import scale_by_adam
+from ..._transforms.first_order.momentum import trace
+from ..._transforms.stages.decay import add_decayed_weights
+from ..._transforms.stages.scaling import negate_if, scale_by_learning_rate
 from ..blocks import Signature
 from ..bundles import Bundle
 from ..hypers import HyperVector

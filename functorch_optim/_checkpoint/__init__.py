@@ -1,0 +1,1 @@
+"""What users store: functional checkpoints, the checks that all loaders share, and pickles."""

@@ -1,0 +1,1 @@
+"""All that only the checkpoints and pickles of earlier releases need."""

@@ -1,0 +1,1 @@
+"""What a step exchanges between ranks: sums, whole leaves and their state."""

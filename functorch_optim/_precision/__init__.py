@@ -1,0 +1,1 @@
+"""State in fewer bits, and the random bits that round it."""

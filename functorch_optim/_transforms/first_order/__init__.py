@@ -1,0 +1,1 @@
+"""The optimizers that keep statistics of each element, row or leaf of the gradient."""

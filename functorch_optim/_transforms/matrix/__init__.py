@@ -1,0 +1,1 @@
+"""The optimizers that treat a parameter as a matrix."""

@@ -1,0 +1,1 @@
+"""The transformations that need more than one gradient: the loss, its curvature or examples."""

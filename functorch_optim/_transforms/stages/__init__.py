@@ -1,0 +1,1 @@
+"""The stages that stand around an optimizer, such as clips, decay and rounding."""

@@ -15,6 +15,7 @@ from .timing import Ratio, compare
 DECAY_STEPS = 100_000
 
 
+@fo.traceable
 class sign(fo.Rule):
     def update_leaf(
         self, grad: Tensor, state: dict[str, Tensor], param: Tensor, s: fo.Scalars
@@ -22,6 +23,7 @@ class sign(fo.Rule):
         return grad.sign(), {}
 
 
+@fo.traceable
 def cosine(count: Tensor) -> Tensor:
     return LR * (1 + torch.cos(math.pi * (count.double() / DECAY_STEPS).clamp(max=1))) / 2
 

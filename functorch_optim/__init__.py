@@ -11,7 +11,6 @@ from ._checkpoint import public_names as _public_names
 from ._checkpoint.functional import load_state_dict, state_dict
 from ._checkpoint.migrations import modules as _former_modules
 from ._checkpoint.migrations import pickles as _former_pickles
-from ._compat import hydra as _hydra
 from ._compat import optax_keywords as _optax_keywords
 from ._derivatives.implicit import custom_fixed_point, custom_root
 from ._derivatives.linear import solve_cg, solve_gmres, solve_neumann
@@ -23,6 +22,7 @@ from ._plan.tree_rule import TreeRule
 from ._rule.fields import Hyper, Range, Schedule, Traits
 from ._rule.numerics import safe_sqrt
 from ._rule.objective import Objective
+from ._rule.promise import traceable
 from ._rule.roles import Ascent, Comparison, Gate, Rounding
 from ._rule.rule import Rule
 from ._rule.scalars import Scalars
@@ -297,6 +297,7 @@ __all__ = [
     "stochastic_rounding",
     "times",
     "trace",
+    "traceable",
     "track_norms",
     "unroll",
     "value_and_grad_from_state",
@@ -315,6 +316,3 @@ _public_names.publish(globals())
 _public_names.publish(vars(_pinned))
 _former_modules.find_former_modules()
 _former_pickles.complete_when_unpickled(globals())
-for _value in map(globals().get, {*__all__} - {"Range", "Traits"}):
-    if isinstance(_value, type):
-        _hydra.keep_whole(_value)

@@ -9,17 +9,16 @@ import functorch_optim as fo
 from functorch_optim._plan.builder import stages_without_leaves
 
 
-class two_steps_in_three(fo.Rule):
-    role = "gate"
+@fo.traceable
+class two_steps_in_three(fo.Gate):
     tree_scalars = {"gate_calls": 0}
 
     def scalars(self, s):
         return {"gate_calls": s.gate_calls + 1, "open": s.gate_calls % 3 != 1}
 
 
-class halfway_back(fo.Rule):
-    role = "comparison"
-
+@fo.traceable
+class halfway_back(fo.Comparison):
     def update_leaf(self, grad, state, param, s):
         return (grad + state["incoming"]) / 2, {}
 

@@ -17,6 +17,7 @@ def softened(x, softness):
     return x / (x.abs() + softness * math.sqrt(HALF))
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class soft_momentum(fo.Rule):
     """Elementwise, through a helper and a constant."""
@@ -32,6 +33,7 @@ class soft_momentum(fo.Rule):
         return softened(m + grad if self.looks_ahead else m, 1.0), {"m": m}
 
 
+@fo.traceable
 class vote(fo.Rule):
     """Elementwise, with state that is no float, and that does not begin at zero."""
 
@@ -46,6 +48,7 @@ class vote(fo.Rule):
         return grad / votes, {"votes": votes, "rising": grad > 0.01}
 
 
+@fo.traceable
 class older_norm(fo.Rule):
     """Elementwise with a sum, and hands one scalar on as another."""
 
@@ -62,6 +65,7 @@ class older_norm(fo.Rule):
         return grad * s.gain, {}
 
 
+@fo.traceable
 class delayed(fo.Rule):
     """Elementwise, and returns its arguments themselves."""
 
@@ -72,26 +76,31 @@ class delayed(fo.Rule):
         return state["last"], {"last": grad}
 
 
+@fo.traceable
 class unit_norm(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad / (grad.norm() + 0.1), {}
 
 
+@fo.traceable
 class halved_if_matrix(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return (grad / 2 if grad.ndim == 2 else grad), {}
 
 
+@fo.traceable
 class by_size(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad / (1 + math.log1p(param.numel())), {}
 
 
+@fo.traceable
 class neighbours(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad + grad.roll(1) / 2, {}
 
 
+@fo.traceable
 class largest_in_a_sum(fo.Rule):
     sums = ("peaks",)
 
@@ -102,6 +111,7 @@ class largest_in_a_sum(fo.Rule):
         return grad / (1 + s.peaks), {}
 
 
+@fo.traceable
 class momentum_if_large(fo.Rule):
     def init_leaf(self, param):
         return {"m": torch.zeros_like(param)} if param.numel() >= 16 else {}
@@ -111,6 +121,7 @@ class momentum_if_large(fo.Rule):
         return m, {"m": m} if state else {}
 
 
+@fo.traceable
 class column_statistics(fo.Rule):
     """Square state for matrices only, as Shampoo has."""
 
@@ -126,6 +137,7 @@ class column_statistics(fo.Rule):
         return grad @ gram / gram.norm(), {"gram": gram}
 
 
+@fo.traceable
 class branches_on_a_value(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return (grad / 2 if grad.sum() > 0.01 else grad), {}
@@ -136,6 +148,7 @@ class reads_settings(fo.Rule):
         return grad * SETTINGS.gain, {}
 
 
+@fo.traceable
 class langevin(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad + torch.randn(grad.shape, dtype=grad.dtype, device=grad.device), {}

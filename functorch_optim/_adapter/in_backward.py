@@ -16,7 +16,7 @@ from .._engine.engine import PartialStep
 from .._engine.layout import PACK_BELOW
 from .._plan.builder import stages_without_leaves
 from .._plan.stage import Stage
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
 from .._trees.shards import has_other_ranks
@@ -38,7 +38,7 @@ def _why_not(stage: Stage) -> str | None:
         return f"is a {stage.plain.description}, which takes whole trees"
     if rule.needs_value:
         return "reads the loss, which only step() is given"
-    if has_role(rule, Ascent):
+    if isinstance(rule, Ascent):
         return "needs all gradients before it moves a weight"
     if rule.sums and not rule.sums_per_leaf:
         return "sums over all parameters, which needs all gradients first"

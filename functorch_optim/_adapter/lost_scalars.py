@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._plan.plan import Plan
 from .._plan.stage import COUNT, METRICS, Stage
-from .._rule.roles import Gate, has_role
+from .._rule.roles import Gate
 from .pairing import same_value
 from .reader import GroupReader
 from .saved_state import Entry, damaged
@@ -51,7 +51,7 @@ def are_unlisted(plan: Plan, entries: Sequence[Entry]) -> bool:
 
 def were_never_loaded(entries: Sequence[Entry], stages: Sequence[Stage]) -> bool:
     """Whether all clocks are at 0 although torch's own state shows that there have been steps."""
-    of_gates = [s.tree_key(s.rule.gate_clock) for s in stages if has_role(s.rule, Gate)]
+    of_gates = [s.tree_key(s.rule.gate_clock) for s in stages if isinstance(s.rule, Gate)]
     clocks = [entry[key] for entry in entries for key in (COUNT, *of_gates) if key in entry]
     if not (clocks and all(map(_is_zero, clocks))):
         return False

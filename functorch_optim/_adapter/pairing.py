@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._compat.torch_keys import TORCH_GROUP_KEYS
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._trees.messages import difference, listing
 from .._trees.names import unwrapped
 from .._trees.structure import are_equal
@@ -154,7 +154,7 @@ def warn_of_overrides(
     changes: dict[str, None] = {}
     for g, leaf in ungrouped.one_leaf_a_group().items():
         for key, stage in ungrouped.owners(leaf).items():
-            of_torch = key in TORCH_GROUP_KEYS and not has_role(stage.rule, Ascent)
+            of_torch = key in TORCH_GROUP_KEYS and not isinstance(stage.rule, Ascent)
             ours = groups[g].get(key, values[g].get(key))
             saved = values[g].get(key, ours)
             if not (of_torch or is_scheduled(stage, key, leaf) or same_value(ours, saved)):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._engine.distributed.owners import Ranks, sharded_again
 from .._plan.plan import Plan
 from .._plan.stage import Stage
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._rule.rule import options_only
 from .._tracing.formula import formula_of
 from .._trees.names import aliases_in
@@ -127,7 +127,7 @@ def _sums(plan: Plan) -> list[str]:
     return [
         stage.title
         for stage in plan.stages
-        if (stage.rule.sums and not stage.rule.sums_per_leaf) or has_role(stage.rule, Ascent)
+        if (stage.rule.sums and not stage.rule.sums_per_leaf) or isinstance(stage.rule, Ascent)
     ]
 
 

@@ -14,6 +14,7 @@ from .._compat.torch_private import is_fsdp1_piece
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage, by_leaf
 from .._rule.fields import NonNegative
+from .._rule.promise import traceable
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation
@@ -27,6 +28,7 @@ UNNAMED = "#"  # This begins the name that a nameless parameter gets among named
 _PARAMS = operator.itemgetter("params")
 
 
+@traceable
 @dataclass(frozen=True)
 class lr_multiplier(Rule):
     """Gives a chain without a rate stage the `lr` that torch's schedulers need."""

@@ -10,7 +10,7 @@ from .._plan.builder import stages_without_leaves
 from .._plan.plain_formats import in_format_of
 from .._plan.plan import Plan, make_plan
 from .._plan.stage import COUNT, Stage
-from .._rule.roles import Rounding, has_role
+from .._rule.roles import Rounding
 from .._rule.transformation import GradientTransformation, State
 from .._tracing.specs import has_leaf_state
 from .._trees.leaves import Leaves, leaves_of
@@ -35,7 +35,7 @@ def _named_stages(tx: GradientTransformation) -> list[Stage]:
     return [
         stage
         for stage in stages_without_leaves(tx)
-        if not has_role(stage.rule, Rounding)
+        if not isinstance(stage.rule, Rounding)
         or has_leaf_state(stage.rule)
         or stage.rule.leaf_scalars
         or stage.tree_scalars()

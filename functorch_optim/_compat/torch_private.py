@@ -26,9 +26,20 @@ def inside_func_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def inside_vmap() -> bool:
+    """Whether `torch.func.vmap` is among the running transforms."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in stack)
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor can have a tangent."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def forward_levels() -> int:
     """How many forward-mode derivatives are being taken, by `torch.func.jvp` or `dual_level`."""
-    if torch.autograd.forward_ad._current_level < 0:
+    if not in_forward_mode():
         return 0
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return max(1, [each.key() for each in stack].count(torch._C._functorch.TransformType.Jvp))
@@ -150,15 +161,6 @@ def inductor(
     return compiled, functools.partial(mode.shape_env.evaluate_guards_expression, guards)
 
 
-def shares_memory(tensor: Tensor, others: Sequence[Tensor | None]) -> bool:
-    """Whether one of the others has the tensor's storage, also beneath `torch.func`'s wrappers."""
-    if others and torch._C._are_functorch_transforms_active():
-        tensor = torch.func.debug_unwrap(tensor)
-        others = [other if other is None else torch.func.debug_unwrap(other) for other in others]
-    aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return True in [other is not None and aliases(tensor, other) for other in others]
-
-
 def version(tensor: Tensor) -> int:
     """A number that every in-place write raises."""
     return int(tensor._version)
@@ -166,7 +168,7 @@ def version(tensor: Tensor) -> int:
 
 def is_traced() -> bool:
     """Whether some transform or tracer is running, so that Python must not branch on a value."""
-    if torch.compiler.is_compiling() or inside_func_transform():
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return True
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 

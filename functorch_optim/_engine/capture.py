@@ -46,13 +46,15 @@ def check_capturable(layout: Layout, hypers: HyperVector, plain_states: Mapping[
                     f"Keep all of that state in tensors on {device}.",
                 )
     for row in layout.plan.table.rows:
-        schedule = hypers.schedules[id(row.value.given)] if row.value.scheduled else None
-        # A schedule with unknown variables has not been traced, so it is traced here.
-        if (
-            schedule
-            and not schedule.graph
-            and schedule.trace(torch.device("cpu"))[1] == READS_VALUES
-        ):
+        if not row.value.scheduled:
+            continue
+        schedule = hypers.schedules[id(row.value.given)]
+        if not schedule.is_declared:
+            raise cannot_capture(
+                f"the schedule of {row.name!r} {schedule.reason}",
+                "A replay calls no Python, so it must depend on its count alone.",
+            )
+        if schedule.reason == READS_VALUES:
             raise cannot_capture(
                 f"the schedule of {row.name!r} reads its count as a Python number",
                 "Write it with tensor operations.",

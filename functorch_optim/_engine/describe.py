@@ -69,7 +69,8 @@ def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
     """For each way of each stage, its paths with their leaves, and what else runs as Python."""
     layout, hypers = executor.layout, executor.hypers
     counts = {key: initial_scalar(first, plan.device) for key, first in plan.tree_scalars.items()}
-    vector = hypers.current(counts)
+    may_call = all(schedule.is_declared for schedule in hypers.schedules.values())
+    vector = hypers.current(counts) if may_call else hypers.uploaded
     notes = {stage.position: list(_notes(stage, executor)) for stage in plan.stages}
     scalars_are_traced = not any(own[0].why_scalars_need_python() for own in executor.formulas)
     fastest = (
@@ -112,7 +113,8 @@ def _where(stage: Stage, bundle: Bundle) -> str:
 
 def _notes(stage: Stage, executor: Executor) -> Iterator[str]:
     """The scalar work of the stage that has no graph."""
-    if reason := executor.formulas[stage.position][0].why_scalars_need_python():
+    formula = executor.formulas[stage.position][0]
+    if not formula.why_untraced and (reason := formula.why_scalars_need_python()):
         yield f"its scalar hooks run as Python ({reason})"
     for name, values in stage.values.items():
         for value in [

@@ -69,13 +69,13 @@ class Engine:
         pairs = zip(plan.leaves.tensors, plan.frozen, strict=True)
         self._devices = {plan.device, *[param.device for param, still in pairs if not still]}
         check_warm(*self._devices)
-        self.plan, self._rate_metrics, self._ranks = plan.without_tensors(), rate_metrics, ranks
+        self.plan = plan.without_tensors()
         rates = plan.rate_metrics if rate_metrics else ()
         self.storage = Storage(plan, [*plan.tree_scalars, *rates], as_floats)
         with for_lasting_tensors(plan.leaves.tensors):
-            # It is the only field that is ever replaced: by `bind`, once it is stale.
             self._executor = Executor(plan, compiled and can_compile(plan), rate_metrics, ranks)
         self._plain_buffers = PlainBuffers()
+        self._is_mid_step = False  # True between two calls of `step` that belong to one step.
         self._captured: list[object] = []  # What a CUDA graph reads, and a later step may replace.
 
     @property
@@ -83,17 +83,14 @@ class Engine:
         return self._executor.layout
 
     def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
-        """Whether these are the tensors of the last `bind`, and the formulas still hold."""
-        return self.storage.holds(params, state) and not self._executor.is_stale()
+        """Whether these are the tensors of the last `bind`."""
+        return self.storage.holds(params, state)
 
     def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
         """Take over the state at `storage.addresses`, and return the tensors that now hold it."""
         check_warm(*self._devices)
         self.storage.release()
         with for_lasting_tensors(params):
-            if (old := self._executor).is_stale():
-                plan = self.plan.with_tensors(params)
-                self._executor = Executor(plan, old.compiled, self._rate_metrics, self._ranks, old)
             return self.storage.bind(self.layout, params, state)
 
     def keep_for_replays(self, tensors: object) -> None:
@@ -115,6 +112,9 @@ class Engine:
         plan, layout, storage = self.plan, self.layout, self.storage
         if capturing := any(map(is_capturing, self._devices)):
             check_capturable(layout, self._executor.hypers, inputs.states)
+        if phase.perturbs or not self._is_mid_step:
+            self._executor.hypers.begin_step()
+        self._is_mid_step = False
         params = inputs.params
         only = partial and list(map(operator.and_, partial.leaves, storage.trainable))
         # User code runs within a step, and may drop memory to which the engine holds bare pointers.
@@ -129,6 +129,7 @@ class Engine:
                 plain_states = self._plain_buffers.settled(inputs.states, plain_states)
         if capturing:
             self._captured.append(values)
+        self._is_mid_step = phase.perturbs or (partial is not None and not partial.is_last)
         return report, plain_states
 
     def _write_scalars(self, changed: Mapping[str, Tensor], partial: PartialStep | None) -> None:

@@ -3,19 +3,17 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._compat.torch_private import is_traced
 from .._plan.plan import Plan
 from .._rule.objective import LOSS
-from .._tracing.formula import Formula, formula_of
-from .._tracing.variables import Variables
+from .._tracing.formula import formula_of
 from .backends.sections import Path
 from .backup import Backup
 from .distributed.owners import Ranks
 from .gradients import Loaded
-from .hypers import HyperVector, schedule_formulas
+from .hypers import HyperVector
 from .jobs import Mode
 from .layout import make_layout
 from .recording import Answer, Recording, Report, StepInputs
@@ -39,36 +37,14 @@ WITHOUT_SAM = SamPhase()
 class Executor:
     """All that follows from the formulas of a plan: the layout, and the scripts over it."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        compiled: bool,
-        rate_metrics: bool,
-        ranks: Ranks,
-        before: "Executor | None" = None,
-    ) -> None:
-        """`before` is the executor that this one replaces, because it has become stale."""
-        self.compiled, self._rate_metrics = compiled, rate_metrics
-        if before is None:
-            formulas = [list(map(formula_of, stage.variants)) for stage in plan.stages]
-            schedules = schedule_formulas(plan)
-        else:
-            formulas = [list(map(Formula.renewed, own)) for own in before.formulas]
-            schedules = {key: own.renewed() for key, own in before.hypers.schedules.items()}
-        self.formulas: list[list[Formula]] = formulas
-        self.hypers: HyperVector = HyperVector(plan, schedules)
+    def __init__(self, plan: Plan, compiled: bool, rate_metrics: bool, ranks: Ranks) -> None:
+        self.compiled = compiled
+        self.formulas = [list(map(formula_of, stage.variants)) for stage in plan.stages]
+        self.hypers = HyperVector(plan)
         shards = shards_of(plan, plan.leaves.tensors)
-        self.layout = make_layout(plan.in_pairs(), formulas, shards, compiled, ranks)
-        used = [formula.variables for own in formulas for formula in own]
-        watched = [variables[hooks] for variables in used for hooks in ("leaf", "scalar")]
-        watched += [schedule.variables for schedule in schedules.values()]
-        self._changed = Variables.any_changed(watched)
-        self._default_dtype = torch.get_default_dtype()
+        self.layout = make_layout(plan.in_pairs(), self.formulas, shards, compiled, ranks)
+        self._rate_metrics = rate_metrics
         self._scripts: dict[Hashable, Script] = {}
-
-    def is_stale(self) -> bool:
-        """Whether something has changed that the graphs have taken for a constant."""
-        return self._changed() or torch.get_default_dtype() != self._default_dtype
 
     def fastest_path(self) -> Path:
         """Whoever traces a step must see its scalars as tensors, so a CPU then goes a GPU's way."""
@@ -91,31 +67,26 @@ class Executor:
         )
         fusing = () if perturbs else layout.torch_fused.items()
         fused = tuple([bundle for bundle, own in fusing if own.serves(hypers, given.hypers)])
-        # Since `is_stale` was asked, a schedule may have run, or the model at SAM's offset.
-        ran_python = hypers.runs_python or (not perturbs and phase is not WITHOUT_SAM)
-        stale_after = 0 if ran_python and self._changed() else None
         saved, backup = (None, backup) if perturbs or not backup else (backup.copies, None)
-        mode = Mode(perturbs, saved is not None, fused, stale_after)
+        mode = Mode(perturbs, saved is not None, fused)
         answers: list[Answer] = []
         key, inputs = (mode, given.form()), given.flat()
         script = self._scripts.get(key) or self._script(key, mode, given, answers)
         places, grads = presence.sliced(loaded.grads, saved)
         for buffer in storage.scratch if perturbs or phase is WITHOUT_SAM else ():
             buffer.zero_()  # Scratch is zero unless a first pass has filled it.
-        as_one_graph = presence.one_graph and script.is_whole_step and stale_after is None
+        as_one_graph = presence.one_graph and script.is_whole_step
         if backup is not None:  # The worker saves a large leaf just before it moves that.
             first = [b for b in places if b.packed or (as_one_graph and b in layout.perturbed())]
             backup.save([place[0] for b in first for place in places[b] if place is not None])
         if as_one_graph:
             one_graph = script.run_as_one_graph
             return one_graph(layout, inputs, places, grads, presence.prepared), {}, inputs
-        context = StepContext(loaded, plain, hypers, backup, self._changed, storage.buffers)
+        context = StepContext(loaded, plain, hypers, backup, storage.buffers)
         worker = Worker(layout, self.fastest_path(), places, grads, context)
         while (report := script.run(inputs, worker, answers)) is None:
-            if mode.stale_after is None and self._changed():
-                mode = mode._replace(stale_after=len(answers))
             forms = [(k, x.shape, x.stride(), x.dtype, x.device) for k, x in answers[-1].items()]
-            key = key, (mode, len(answers), *forms)  # type: ignore[assignment]
+            key = key, (len(answers), *forms)  # type: ignore[assignment]
             script = self._script(key, mode, given, answers)
         return report, worker.plain_states, worker.values
 

@@ -13,7 +13,7 @@ from .._rule.numerics import scalar_dtype
 from .._tracing.schedule_formula import ScheduleFormula
 
 
-def schedule_formulas(plan: Plan) -> dict[int, ScheduleFormula]:
+def _schedule_formulas(plan: Plan) -> dict[int, ScheduleFormula]:
     """The formula of each schedule in the plan, by the schedule's identity."""
     schedules = {
         id(row.value.given): row.value.given for row in plan.table.rows if row.value.scheduled
@@ -27,8 +27,11 @@ class HyperVector:
     Tensors, and schedules that run as Python, are filled in before each step.
     """
 
-    def __init__(self, plan: Plan, schedules: Mapping[int, ScheduleFormula]) -> None:
-        self._table, self._device, self.schedules = plan.table, plan.device, schedules
+    def __init__(self, plan: Plan) -> None:
+        self._table = plan.table
+        self._device = plan.device
+        self.schedules = schedules = _schedule_formulas(plan)
+        self._called: dict[Hashable, Tensor] = {}  # What Python's schedules gave in this step.
         self.traced = {
             i: schedules[id(value.given)]
             for i, (value, *_) in enumerate(plan.table.rows)
@@ -38,10 +41,9 @@ class HyperVector:
             {name: at if isinstance(at, int) else self._indices(at) for name, at in own.items()}
             for own in plan.table.places()
         ]
-        self.runs_python = any(schedule.graph is None for schedule in schedules.values())
         self._traced_rows = self._indices(list(self.traced))
         # These stay in their places in memory, where a CUDA graph can read them.
-        self._uploaded = torch.empty(
+        self.uploaded = torch.empty(
             len(plan.table.rows), dtype=scalar_dtype(plan.device), device=plan.device
         )
         self._other_rows: dict[tuple[int, ...], Tensor] = {}
@@ -60,19 +62,21 @@ class HyperVector:
         others = tuple([i for i, n in enumerate(numbers) if n is None and i not in self.traced])
         if others and others not in self._other_rows:
             self._other_rows[others] = self._indices(others)
-        known, dtype = [number or 0 for number in numbers], self._uploaded.dtype
-        uploaded(
-            torch.tensor(known, dtype=dtype, device="cpu"), self._device, dtype, self._uploaded
-        )
+        known, dtype = [number or 0 for number in numbers], self.uploaded.dtype
+        uploaded(torch.tensor(known, dtype=dtype, device="cpu"), self._device, dtype, self.uploaded)
         self.numbers, self._others, self._version = numbers, others, self._table.version
+
+    def begin_step(self) -> None:
+        """A schedule is called once a step, even if SAM or a backward pass asks for it again."""
+        self._called = {}
 
     def current(self, counts: Mapping[str, Tensor]) -> Tensor:
         """Every row at this step, but those of the traced schedules."""
         if self._version != self._table.version:
             self._upload()
         if not self._others:
-            return self._uploaded
-        return self._filled(self._uploaded, self._others, self._other_rows[self._others], counts)
+            return self.uploaded
+        return self._filled(self.uploaded, self._others, self._other_rows[self._others], counts)
 
     def completed(self, vector: Tensor, counts: Mapping[str, Tensor]) -> Tensor:
         """What `current` gave, with the traced schedules too."""
@@ -94,9 +98,18 @@ class HyperVector:
         samples: dict[Hashable, Tensor] = {}
         for i in rows:
             row = self._table.rows[i]
-            if row.sample not in samples:
-                value = row.value._replace(given=self.traced[i]) if i in self.traced else row.value
-                samples[row.sample] = value.unscaled(counts.get(row.clock), self._device)
+            if row.sample in samples:
+                continue
+            count = counts.get(row.clock)
+            if i in self.traced:
+                sample = row.value._replace(given=self.traced[i]).unscaled(count, self._device)
+            elif row.sample in self._called:
+                sample = self._called[row.sample]
+            else:
+                sample = row.value.unscaled(count, self._device)
+                if row.value.scheduled:
+                    self._called[row.sample] = sample
+            samples[row.sample] = sample
         return samples
 
     def _filled(

@@ -26,9 +26,6 @@ class Mode(NamedTuple):
     perturbs: bool  # True for SAM's first pass, which ends at the ascent and keeps no state.
     from_saved: bool  # True if large leaves still hold SAM's offset, which the last pass undoes.
     torch_fused: tuple[Bundle, ...]  # Those whose hyperparameters suit torch's kernel.
-    # If Python has changed a variable of some graph within this step, the passes made by then.
-    # All later hooks run as Python, and the next step gets new formulas.
-    stale_after: int | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,11 +63,10 @@ class JobMaker:
         waiting: Sequence[StageInputs],
         returns: frozenset[Output],
         writes: frozenset[Output],
-        is_stale: bool,
     ) -> tuple[Job, Tensor]:
         """The job that takes a bundle through these stages."""
         layout, mode = self._layout, self._mode
-        ends_fused = "param" in writes and bundle in mode.torch_fused and not is_stale
+        ends_fused = "param" in writes and bundle in mode.torch_fused
         if ends_fused:
             positions = layout.torch_fused[bundle].positions
             others = [own for own in waiting if own.stage.position not in positions]
@@ -94,9 +90,6 @@ class JobMaker:
         stages = []
         for i, (stage, values, on, passes) in enumerate(waiting, start=1):
             own = bundle.stages[stage.position]
-            if is_stale:
-                formula = own.formula.as_python(stage.rule_for(bundle.leaves[0]))
-                own = own._replace(formula=formula, halves=None)
             hook = "measure" if "sums" in returns and i == len(waiting) else "update_leaf"
             read = [
                 n for n in values if (own.draws if n == RANDOM_KEY else own.formula.reads(hook, n))

@@ -48,6 +48,18 @@ _OTHER_ROWS = 32, 16, *range(GPU_ROW - 1, 16, -1)
 # A tree this small is compiled into one graph, because calls would cost more than the work.
 ONE_GRAPH_BLOCKS = 6
 ONE_GRAPH_VALUES = 1 << 21
+# A trial keeps its updates and its new state until the step ends, so it takes only so many values.
+TRIAL_VALUES = 1 << 22
+
+
+class Trial(NamedTuple):
+    """The first leaves of the hooks without a graph, which run before anything is written.
+
+    No trace has checked what such a hook returns. If it is wrong, the step should change nothing.
+    """
+
+    position: int | None  # This is the last stage that has such a hook.
+    bundles: list[Bundle]
 
 
 class Layout(NamedTuple):
@@ -66,6 +78,7 @@ class Layout(NamedTuple):
     # By the position of a stage with sums for each leaf, and by sharding: what `leaf_sums` needs.
     by_leaf: dict[tuple[int, Sharding | None], list[Tensor]]
     in_order: bool  # Whether some rule's result depends on the order of its calls.
+    trial: Trial
     is_elementwise: bool
     fits_one_graph: bool
     pipeline: object  # The process group over which each sum of the whole tree is added up.
@@ -132,10 +145,27 @@ def make_layout(
         shardings,
         by_leaf,
         any(signature.in_order for signature in by_signature),
+        _trial(plan, bundles),
         all(signature.is_elementwise for signature in by_signature),
         fits_one_graph and _are_few(blocks),
         ranks.pipeline,
     )
+
+
+def _trial(plan: Plan, bundles: Sequence[Bundle]) -> Trial:
+    positions = []
+    chosen = []
+    values = 0
+    for bundle in bundles:
+        if not bundle.signature.in_order:
+            continue
+        for position, stage in bundle.stages.items():
+            if stage.formula.way is Way.IN_ORDER:
+                positions.append(position)
+        if values < TRIAL_VALUES:
+            chosen.append(bundle)
+            values += plan.leaves.tensors[bundle.leaves[0]].numel()
+    return Trial(max(positions, default=None), chosen)
 
 
 def _by_signature(

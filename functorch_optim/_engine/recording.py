@@ -175,11 +175,7 @@ class Recording:
         *last: StageInputs,
     ) -> Jobs:
         waiting = {b: [*map(self._applied.__getitem__, self._waiting(b)), *last] for b in bundles}
-        return [self._jobs.job(*each, returns, writes, self._is_stale) for each in waiting.items()]
-
-    @property
-    def _is_stale(self) -> bool:
-        return self._mode.stale_after is not None and len(self.passes) >= self._mode.stale_after
+        return [self._jobs.job(*each, returns, writes) for each in waiting.items()]
 
     def _advance(self, bundles: Sequence[Bundle], keeps_state: bool) -> None:
         """Replace these bundles' gradients by their updates after the waiting stages."""
@@ -194,7 +190,7 @@ class Recording:
 
     def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
         formula = self._formulas[stage.position][0]
-        graph = None if self._is_stale else formula.scalar_hook(hook, values)
+        graph = formula.scalar_hook(hook, values)
         if graph is None:
             found = self._pass(Worker.call_hook, stage.position, hook, values, guess=None)
         else:
@@ -207,6 +203,9 @@ class Recording:
         if inputs.stage.members:
             self._applied[inputs.stage.position] = self._for_dense(inputs)
             self._for_rows += [] if self._given.is_dense is None else [self._for_sparse(inputs)]
+        trial = self._layout.trial
+        if inputs.stage.position == trial.position:
+            self._advance([bundle for bundle in trial.bundles if self._waiting(bundle)], True)
 
     def measure(self, inputs: StageInputs) -> Sequence[Tensor]:
         position, dense = inputs.stage.position, self._for_dense(inputs)

@@ -78,7 +78,9 @@ class Perturbation:
             and self._are_complete(grads)
             and not engine.storage.moved(params)
         ):
-            self._copy_back([weights for pack in engine.layout.packs for weights in pack.weights()])
+            # A pack of empty leaves has no piece, so the first pass has saved nothing of it.
+            packs = [pack for pack in engine.layout.packs if pack.partials]
+            self._copy_back([weights for pack in packs for weights in pack.weights()])
             self._phase = self._phase._replace(backup=self._backup)
 
     def step(self, grads: Grads, inputs: PlainInputs) -> tuple[Report, Mapping[str, Any]]:

@@ -119,11 +119,7 @@ class Script:
                 values.update(zip(work.outputs, outputs, strict=True))
             answer = method(worker, *map_arg(arguments, values.__getitem__)) or {}
             answers.append(answer)
-            if (
-                expected is None
-                or expected.keys() != answer.keys()
-                or worker.has_made_stale(method)
-            ):
+            if expected is None or expected.keys() != answer.keys():
                 return None
             values.update(zip(expected.values(), answer.values(), strict=True))
         return self._report_of(list(map(values.__getitem__, self._reported)))

@@ -49,7 +49,6 @@ class StepContext(NamedTuple):
     plain: PlainInputs
     hypers: HyperVector
     backup: Backup | None  # Only SAM's first pass has one. It saves the weights there.
-    changed: Callable[[], bool]  # Whether a variable of some graph has changed.
     buffers: Buffers
 
 
@@ -90,13 +89,6 @@ class Worker:
         self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
         # These are all scalars of the step, which a CUDA graph would read.
         self.values: list[Mapping[Any, Tensor]] = []
-
-    def has_made_stale(self, method: Callable[..., Any]) -> bool:
-        """Whether this pass has run a user's Python, and that has changed a graph's variable."""
-        ran_python = method is Worker.call_plain or (
-            method is Worker.advance and self.layout.in_order
-        )
-        return ran_python and self._context.changed()
 
     def _pieces(self, bundle: Bundle) -> list[Piece | None]:
         grads = iter(self._slices[bundle])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._rule.fields import attributes_of
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import Leaves
 from .plan import Plan, make_plan
@@ -28,7 +29,6 @@ def cached_plan(tx: GradientTransformation, leaves: Leaves) -> Plan:
         if len(_plans) >= _MOST:
             _plans.clear()
         kept = plan.without_tensors()
-        kept.is_reused = True
         # A schedule may hold a graph, which must not outlive its chain.
         _plans[key] = weakref.ref(tx, lambda _, drop=_plans.pop: drop(key, None)), kept  # type: ignore[misc]
     return plan
@@ -52,7 +52,9 @@ def _is_constant(value: Any) -> bool:
 def _holds_a_tree(plan: Plan, tx: GradientTransformation) -> bool:
     """Whether a mask or a hyperparameter is a dict or a list of the user's, which may change."""
     try:
-        hash((tx, *[value for stage in plan.stages for value in vars(stage.rule).values()]))
+        hash(
+            (tx, *[value for stage in plan.stages for value in attributes_of(stage.rule).values()])
+        )
     except TypeError:
         return True
     return False

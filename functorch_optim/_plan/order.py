@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from .._rule.roles import Ascent, Gate, Rounding, has_role
+from .._rule.roles import Ascent, Gate, Rounding
 from .stage import Meetings, Stage
 
 
@@ -20,12 +20,12 @@ def check_route(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> 
 
 
 def _impossible(earlier: Stage, later: Stage) -> str | None:
-    if has_role(earlier.rule, Rounding):
+    if isinstance(earlier.rule, Rounding):
         return (
             f"{later.title} after {earlier.title} would work on an update that is already rounded. "
             f"Move {earlier.title} to the end of the chain."
         )
-    accumulates = has_role(earlier.rule, Gate) and not earlier.rule.needs_grad
+    accumulates = isinstance(earlier.rule, Gate) and not earlier.rule.needs_grad
     if later.needs == "examples" and accumulates:
         return (
             f"{later.title} takes the per-example gradients, so it cannot stand inside or after "
@@ -38,16 +38,16 @@ def _impossible(earlier: Stage, later: Stage) -> str | None:
             f"have no effect. Begin the chain with {later.title}."
         )
     for one, other in ((earlier, later), (later, earlier)):
-        if one.needs is not None and has_role(other.rule, Ascent):
+        if one.needs is not None and isinstance(other.rule, Ascent):
             return f"{one.title} cannot work with the second gradient of {other.title}. Drop one."
     if later.needs == "objective" and accumulates:
         return (
             f"{later.title} cannot stand inside or after {earlier.name}: its loss belongs to one "
             "micro-batch. Add up the micro-batches in the loss, or accumulate with fo.Updater."
         )
-    if not has_role(later.rule, Ascent):
+    if not isinstance(later.rule, Ascent):
         return None
-    if has_role(earlier.rule, Ascent):
+    if isinstance(earlier.rule, Ascent):
         return f"A chain takes one SAM stage, but has {earlier.title} and {later.title}. Drop one."
     if accumulates:
         gate = earlier.name
@@ -79,7 +79,7 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
             f"{later.title} after {earlier.title} flips the sign twice, so the loss would rise. "
             f"Keep one of them: a ready-made optimizer already applies its rate.{waiver}"
         )
-    if has_role(earlier.rule, Ascent) and later.switch == "maximize":
+    if isinstance(earlier.rule, Ascent) and later.switch == "maximize":
         if later.disabled:
             return None
         return (

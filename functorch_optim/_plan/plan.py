@@ -12,8 +12,8 @@ from .._precision.formats import first_state, reformatted
 from .._precision.random_bits import stream_of
 from .._rule.numerics import initial_dtype, initial_scalar, is_half
 from .._rule.plain import is_empty
-from .._rule.roles import Ascent, Rounding, has_role
-from .._rule.rule import LeafState, Rule
+from .._rule.roles import Ascent, Rounding
+from .._rule.rule import LeafState, Rule, has_scalar_hooks
 from .._rule.transformation import GradientTransformation
 from .._tracing.formula import formula_of
 from .._tracing.specs import Specs, StateSpec, has_leaf_state, state_specs
@@ -38,10 +38,7 @@ class Plan:
     Making one checks the chain against the tree, so a plan that exists can be run.
     """
 
-    is_reused = False  # Whether an earlier pure update has had this plan.
-
     def __init__(self, builder: PlanBuilder, stages: Sequence[Stage]) -> None:
-        self.derived: dict[type, Any] = {}  # Such updates keep here what they work out from it.
         self.leaves, tensors = builder.leaves, builder.leaves.tensors
         self.frozen = tuple([i in builder.frozen for i in range(len(tensors))])
         self.labels = [builder.label(i) for i in range(len(tensors))]
@@ -68,12 +65,17 @@ class Plan:
         for stage in self.plain:
             check_whole_tree(stage, self.leaves, trainable)
         self.runs_without_grads = any(not stage.rule.needs_grad for stage in self.stages)
-        ascents = [stage for stage in self.stages if has_role(stage.rule, Ascent)]
-        self.roundings = {stage.position for stage in self.stages if has_role(stage.rule, Rounding)}
+        ascents = [stage for stage in self.stages if isinstance(stage.rule, Ascent)]
+        self.roundings = {
+            stage.position for stage in self.stages if isinstance(stage.rule, Rounding)
+        }
         self.ascent = ascents[0] if ascents else None
         # SAM's first pass ends at the ascent. The step itself is all the rest.
         self.first_pass = self.stages[: ascents[0].position + 1] if ascents else ()
-        self.main_pass = tuple([stage for stage in self.stages if not has_role(stage.rule, Ascent)])
+        self.main_pass = tuple(
+            [stage for stage in self.stages if not isinstance(stage.rule, Ascent)]
+        )
+        self.idle = {stage.position for stage in self.stages if _is_idle(stage)}
         self.tree_scalars, self.rate_metrics = self._tree_scalars(), self._rate_metrics()
         self.rates_of: dict[int, dict[str, int]] = {}  # It has the same, by the stage's position.
         for key, (position, leaf) in self.rate_metrics.items():
@@ -111,7 +113,7 @@ class Plan:
     def ascent_due(self, count: Tensor) -> Tensor | None:
         """Whether the step at this count takes a second gradient. `None` means always."""
         rule = self.ascent and self.ascent.variants[0]
-        assert has_role(rule, Ascent)
+        assert isinstance(rule, Ascent)
         return rule.ascent_due(count.clone())
 
     def clocks(self) -> set[str]:
@@ -124,6 +126,10 @@ class Plan:
 
     def kept(self, stage: Stage, leaf: int) -> Kept:
         return self._kept[stage.position].get(leaf, NOTHING)
+
+    def kept_by_leaf(self, stage: Stage) -> Mapping[int, Kept]:
+        """What a stage keeps for each of its leaves. It is empty if the rule has no `init_leaf`."""
+        return self._kept[stage.position]
 
     def state_specs(self, stage: Stage, leaf: int) -> Specs:
         """The tensors that a stage stores for a leaf, without its prefix."""
@@ -170,7 +176,7 @@ class Plan:
 
     def anchor_keys(self, stage: Stage, leaf: int, dtype: torch.dtype) -> tuple[str, ...]:
         """The state of earlier stages that moves along with this stage's rounding errors."""
-        route = self.route(leaf) if has_role(stage.rule, Rounding) and is_half(dtype) else []
+        route = self.route(leaf) if isinstance(stage.rule, Rounding) and is_half(dtype) else []
         own = [(s, key) for s in route for key in s.rule.anchor_keys]
         return tuple([s.prefix + key for s, key in own if key in self.state_specs(s, leaf)])
 
@@ -213,7 +219,7 @@ class Plan:
         scalars: dict[str, float] = {}
         for stage in self.stages:
             may_count = [own.field.is_hyperparameter for own in stage.values.values()]
-            counts = stage.clock == COUNT and (True in may_count or has_role(stage.rule, Ascent))
+            counts = stage.clock == COUNT and (True in may_count or isinstance(stage.rule, Ascent))
             if counts or stage.position in self.drawing:
                 scalars[COUNT] = 0
             for name, value in stage.tree_scalars().items():
@@ -314,6 +320,12 @@ class Plan:
 
 def _first(stages: Sequence[Stage]) -> Stage | None:
     return stages[0] if stages else None
+
+
+def _is_idle(stage: Stage) -> bool:
+    """Whether a step can leave the stage out, as it can a ready-made chain's decay of 0."""
+    has_work_for_the_tree = stage.plain or stage.rule.sums or has_scalar_hooks(stage.rule)
+    return not (stage.members or has_work_for_the_tree or stage.tree_scalars())
 
 
 def _needs_copies(rule: Rule, dtype: torch.dtype) -> bool:

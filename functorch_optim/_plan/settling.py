@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._rule.fields import Traits
-from .._rule.roles import Comparison, Gate, has_role
+from .._rule.roles import Comparison, Gate
 from .._rule.rule import Rule, options_only
 from .._trees.leaves import Members
 from .._trees.selectors import both
@@ -17,7 +17,7 @@ IS_MEMBER = "is_member"  # a value that the program reads, for the rules that ne
 
 
 def settled(stages: Sequence[Stage], trainable: Members, count: int) -> tuple[Stage, ...]:
-    clocks = {s.opens: s.tree_key(s.rule.gate_clock) for s in stages if has_role(s.rule, Gate)}
+    clocks = {s.opens: s.tree_key(s.rule.gate_clock) for s in stages if isinstance(s.rule, Gate)}
     return tuple(
         [
             _settled(
@@ -33,7 +33,7 @@ def settled(stages: Sequence[Stage], trainable: Members, count: int) -> tuple[St
 
 
 def _settled(stage: Stage, position: int, clock: str, trainable: Members, count: int) -> Stage:
-    if has_role(stage.rule, Comparison) and stage.recalls is None:
+    if isinstance(stage.rule, Comparison) and stage.recalls is None:
         raise ValueError(
             f"{stage.title} is a comparison, so it needs something to compare with. "
             f"Write fo.compared(tx, {stage.name}(...))."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._rule.plain import PlainFunctions
-from .._rule.roles import Gate, has_role
+from .._rule.roles import Gate
 from .._rule.rule import Rule
 from .._trees.leaves import Members
 from .values import PerLeaf, split_name
@@ -85,7 +85,7 @@ class Stage(NamedTuple):
     def tree_scalars(self) -> Mapping[str, float]:
         """The names and first values of the stage's scalar state for the whole tree."""
         own = self.rule.init_tree_scalars()
-        return {**own, self.rule.gate_clock: 0} if has_role(self.rule, Gate) else own
+        return {**own, self.rule.gate_clock: 0} if isinstance(self.rule, Gate) else own
 
     def tree_key(self, name: str) -> str:
         folder = METRICS if name in self.rule.metrics else ""

@@ -30,6 +30,11 @@ class Row(NamedTuple):
         """Rows for which this is equal read one tensor, or one schedule at one count."""
         return id(self.value.given), self.clock, self.value.ahead
 
+    def has_sample_of(self, other: "Row") -> bool:
+        """Whether both have the same `sample`. Dynamo cannot take the `id` of every object."""
+        at_same_count = self.clock == other.clock and self.value.ahead == other.value.ahead
+        return self.value.given is other.value.given and at_same_count
+
 
 class _Slot(NamedTuple):
     """The rows of one stage's hyperparameter, and each leaf's choice among them."""
@@ -64,9 +69,9 @@ class HyperTable:
                     only = None if name == IS_MEMBER else _only_choice(own, stage)
                     rows = range(start, len(self.rows))
                     slots[name] = _Slot(rows, own, None if only is None else rows[only])
-        self._all_numbers = all(
-            [is_number(r.value.given) and r.value.has_plain_factors for r in self.rows]
-        )
+        self._numbers: list[float] | None = None  # The rows, while all are plain numbers.
+        if all([is_number(r.value.given) and r.value.has_plain_factors for r in self.rows]):
+            self._numbers = [row.value.scaled(row.value.given) for row in self.rows]
         self.version = 0  # It counts the calls of `assign`.
 
     def row(self, stage: Stage, name: str, leaf: int) -> int:
@@ -82,7 +87,8 @@ class HyperTable:
 
     def assign(self, by_source: Mapping[Any, Any]) -> None:
         """Give new numbers or tensors to the rows that stand for these places in param groups."""
-        self.version, self._all_numbers = self.version + 1, False
+        self.version += 1
+        self._numbers = None
         for i, row in enumerate(self.rows):
             if row.value.source in by_source:
                 given = by_source[row.value.source]
@@ -91,18 +97,35 @@ class HyperTable:
     def separate(self, counts: Mapping[str, Tensor]) -> list[Values]:
         """For each stage, its hyperparameters at this step."""
         now: Sequence[Tensor]
-        if self._all_numbers and not (is_traced() or is_capturing(self._device)):
-            numbers = [row.value.scaled(row.value.given) for row in self.rows]
-            now = as_device_tensor(numbers, self._device, scalar_dtype(self._device)).unbind()
+        if self._numbers is not None and not (is_traced() or is_capturing(self._device)):
+            now = as_device_tensor(self._numbers, self._device, scalar_dtype(self._device)).unbind()
         else:
-            now = [v.scaled(v.unscaled(counts.get(c), self._device)) for v, c, _, _ in self.rows]
-        return [
-            {
-                name: _stack([now[i] for i in slot.each()]) if slot.only is None else now[slot.only]
-                for name, slot in slots.items()
-            }
-            for slots in self._slots
-        ]
+            now = self._evaluated(counts)
+        by_stage = []
+        for slots in self._slots:
+            values = {}
+            for name, slot in slots.items():
+                if slot.only is None:
+                    values[name] = _stack([now[row] for row in slot.each()])
+                else:
+                    values[name] = now[slot.only]
+            by_stage.append(values)
+        return by_stage
+
+    def _evaluated(self, counts: Mapping[str, Tensor]) -> list[Tensor]:
+        """Every row. A schedule that several rows share is called once."""
+        called: list[tuple[Row, Tensor]] = []
+        values = []
+        for row in self.rows:
+            earlier = [x for other, x in called if row.has_sample_of(other)]
+            if earlier:
+                sample = earlier[0]
+            else:
+                sample = row.value.unscaled(counts.get(row.clock), self._device)
+                if row.value.scheduled:
+                    called.append((row, sample))
+            values.append(row.value.scaled(sample))
+        return values
 
     def places(self) -> list[dict[str, int | list[int]]]:
         """For each stage and hyperparameter: its row, or each leaf's row if they differ."""

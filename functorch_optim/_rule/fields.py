@@ -8,11 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeGuard
 
-import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from .._compat.hydra import keep_whole
 from .._trees.leaves import by_name
 from .._trees.selectors import Mask, Selector, check_mask
 from .._trees.structure import is_tree
@@ -260,6 +258,16 @@ def _checked_number(where: str, value: Any, bounds: Range) -> Any:
     return value
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's own attributes. A dataclass with slots keeps its fields outside `vars`."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name in getattr(type(value), "__dataclass_fields__", ()):
+        is_slot = isinstance(getattr(type(value), name, None), types.MemberDescriptorType)
+        if is_slot:
+            attributes[name] = getattr(value, name)
+    return attributes
+
+
 class Checked:
     """A frozen dataclass whose fields are checked against their annotations."""
 
@@ -270,15 +278,15 @@ class Checked:
         cls._fields = fields_of(cls)
 
     def __post_init__(self) -> None:
-        if not torch.compiler.is_compiling():
-            keep_whole(type(self))  # A user's class has only now become a dataclass.
         for name, field in self._fields.items():
             value = checked(f"{type(self).__name__}: {name}", getattr(self, name), field)
             object.__setattr__(self, name, value)
 
     # For the subclasses that are no dataclass, or one with eq=False.
     def __eq__(self, other: object) -> bool:
-        return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+        if type(other) is not type(self):
+            return NotImplemented
+        return attributes_of(self) == attributes_of(other)
 
     def __hash__(self) -> int:
         return hash(type(self))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._compat.devices import uploaded
-from .._compat.torch_private import inside_func_transform, is_traced
+from .._compat.torch_private import in_forward_mode, inside_func_transform, is_traced
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -70,13 +70,13 @@ def initial_scalar(value: float, device: torch.device) -> Tensor:
 
 
 def _is_dual(x: Tensor) -> bool:
-    return unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+    return in_forward_mode() and unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_differentiated(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return torch.is_grad_enabled()
-    return _is_dual(x) or x.requires_grad or inside_func_transform()
+    return x.requires_grad or inside_func_transform() or _is_dual(x)
 
 
 def safe_sqrt(x: Tensor) -> Tensor:

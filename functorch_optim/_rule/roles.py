@@ -1,12 +1,10 @@
 """The four roles in which a step treats a rule specially, each as a subclass of `Rule`."""
 
-from typing import ClassVar, TypeGuard, TypeVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from .rule import Rule
-
-Special = TypeVar("Special", bound=Rule)
 
 
 class Gate(Rule):
@@ -66,12 +64,3 @@ class Comparison(Rule):
     """
 
     role = "comparison"
-
-
-def has_role(rule: object, role: type[Special]) -> TypeGuard[Special]:
-    """Like `isinstance`, but also true of a plain `Rule` that sets `role` to that class's."""
-    return isinstance(rule, Rule) and rule.role == role.role
-
-
-# Such a plain rule needs the defaults of its role too.
-Rule.gate_clock, Rule.ascent_due = Gate.gate_clock, Ascent.ascent_due  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .branching import branched
-from .fields import Checked
+from .fields import Checked, attributes_of
 from .scalars import Copies, Scalars, Unavailable
 from .transformation import GradientTransformation
 
@@ -27,6 +27,14 @@ _READ_FROM_SCALARS: Any = Unavailable(
 )
 
 
+class _Formulas(dict[Hashable, Any]):
+    """The graphs of one class's hooks, by its options. They are freed with the class."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a class from a notebook with all its attributes."""
+        return _Formulas, ()
+
+
 @dataclass(frozen=True, eq=False)
 class Rule(Checked, GradientTransformation):
     """A transformation written once, for one leaf, which gives one result however it is run.
@@ -39,6 +47,8 @@ class Rule(Checked, GradientTransformation):
     - One called `mask` limits the rule to some leaves. Any other that is annotated `fo.Mask`
       reaches the hooks as a scalar, which is 1 for the leaves that it selects and 0 for the rest.
     - Any other is an option. Hooks read it from `self`.
+
+    Its hooks run as Python at each step. To have them fused, decorate it with `fo.traceable`.
 
     Examples:
         >>> @dataclasses.dataclass(frozen=True)
@@ -55,9 +65,8 @@ class Rule(Checked, GradientTransformation):
     role: ClassVar[Role] = None
     """What the rule is to the checks of its chain's order: `"optimizer"` normalises the gradient,
     `"decay"` adds weight decay, `"rate"` owns `lr` and negates, `"weights"` reads the new weights,
-    and `"constraint"` also keeps them in a set. `"gate"`, `"ascent"`, `"rounding"` and
-    `"comparison"` are the roles of the subclasses `fo.Gate`, `fo.Ascent`, `fo.Rounding` and
-    `fo.Comparison`."""
+    and `"constraint"` also keeps them in a set. The subclasses `fo.Gate`, `fo.Ascent`,
+    `fo.Rounding` and `fo.Comparison` have roles of their own, which no other rule may set."""
     elementwise: ClassVar[bool] = True
     """Whether hooks may be given slices of a leaf, or many leaves packed together. The engine
     verifies this before it relies on it. False keeps each leaf whole without a check."""
@@ -115,6 +124,7 @@ class Rule(Checked, GradientTransformation):
 
     # Only guesses that change no update rest on this: the order checks, and an unknown shape.
     _is_builtin: ClassVar[bool] = True
+    _formulas: ClassVar[_Formulas] = _Formulas()
 
     if TYPE_CHECKING:  # Otherwise mypy sees no __init__ in a dataclass without fields.
 
@@ -123,9 +133,11 @@ class Rule(Checked, GradientTransformation):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._is_builtin = cls.__module__.startswith("functorch_optim._")
+        cls._formulas = _Formulas()
         if {"measure", "update_leaf"} & vars(cls).keys() and "on_sparse" not in vars(cls):
             cls.on_sparse = "dense"
         _check_traits(cls)
+        _check_role(cls)
 
     def init_leaf(self, param: Tensor) -> dict[str, Tensor]:
         """The first state of a leaf: tensors of any shape and dtype, which they then keep.
@@ -223,9 +235,23 @@ class Rule(Checked, GradientTransformation):
 
     def _with(self, changes: Mapping[str, Any]) -> Self:
         changed = object.__new__(type(self))
-        for name, value in {**vars(self), **changes}.items():
+        for name, value in {**attributes_of(self), **changes}.items():
             object.__setattr__(changed, name, value)
         return changed
+
+
+def _check_role(cls: type[Rule]) -> None:
+    """A step goes by the class, so a plain rule with such a role would be an ordinary stage."""
+    if cls.role not in ("ascent", "gate", "rounding", "comparison"):
+        return
+    needed = cls.role.capitalize()
+    for base in cls.__mro__:
+        if (base.__module__, base.__name__) == (f"{__package__}.roles", needed):
+            return
+    raise TypeError(
+        f"{cls.__name__} sets role = {cls.role!r}. Remove that, and make it a subclass of "
+        f"fo.{needed}."
+    )
 
 
 def _check_traits(cls: type[Rule]) -> None:
@@ -249,11 +275,6 @@ def options_only(rule: Rule) -> Rule:
     return rule._with({n: _READ_FROM_SCALARS for n in hidden if n not in selected})
 
 
-def identity_of(rule: Rule) -> Hashable:
-    """What tells apart the results of `options_only`, whatever their class does about `==`."""
-    return type(rule), *[(name, type(value), value) for name, value in vars(rule).items()]
-
-
 def run_update(rule: Rule, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
     """Call `update_leaf`, with its `branch_scalars` decided."""
     if not rule.branch_scalars:
@@ -268,8 +289,10 @@ def advance_leaf(
 ) -> Stepped:
     """Run `update_leaf`. Shapes and dtypes stay the same, and so does the state where not `on`."""
     update, changed = run_update(rule, grad, state, param, s)
-    if update.shape != grad.shape or update.dtype != grad.dtype:
-        update = update.to(grad.dtype).expand(grad.shape)
+    if update.dtype is not grad.dtype:
+        update = update.to(grad.dtype)
+    if update.shape != grad.shape:
+        update = update.expand(grad.shape)
     if not changed:
         return update, changed
     check_entries(rule, state, changed)
@@ -300,6 +323,10 @@ def check_entries(rule: Rule, state: Mapping[str, Any], changed: LeafState) -> N
         else:
             continue
         raise ValueError(f"{type(rule).__name__}.update_leaf returned {problem}")
+
+
+def has_scalar_hooks(rule: Rule) -> bool:
+    return type(rule).prepare is not Rule.prepare or type(rule).scalars is not Rule.scalars
 
 
 def call_scalar_hook(rule: Rule, hook: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from .._rule.fields import Level
+from .._rule.promise import traceable
 from .base import BuiltinSchedule, Exponent, SomeSteps, Steps, half_cosine, line, progress, raised
 
 
+@traceable
 @dataclass(frozen=True)
 class constant_schedule(BuiltinSchedule):
     """Always `value`.
@@ -28,6 +30,7 @@ class constant_schedule(BuiltinSchedule):
         return torch.zeros_like(t) + self.value
 
 
+@traceable
 @dataclass(frozen=True)
 class polynomial_schedule(BuiltinSchedule):
     """`end + (init - end) * (1 - p)^power`, as `p` goes from 0 to 1.
@@ -54,6 +57,7 @@ class polynomial_schedule(BuiltinSchedule):
         return line(self.end_value, self.init_value, raised(_left(self, t), self.power))
 
 
+@traceable
 @dataclass(frozen=True)
 class linear_schedule(BuiltinSchedule):
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
@@ -87,6 +91,7 @@ def _left(schedule: linear_schedule | polynomial_schedule, t: Tensor) -> Tensor:
     return left if steps else torch.ones_like(t)
 
 
+@traceable
 @dataclass(frozen=True)
 class cosine_decay_schedule(BuiltinSchedule):
     """`init * (alpha + (1 - alpha) * ((1 + cos(pi * p)) / 2)^exponent)`, as `p` goes from 0 to 1.
@@ -112,6 +117,7 @@ class cosine_decay_schedule(BuiltinSchedule):
         return line(self.alpha, 1.0, height) * self.init_value
 
 
+@traceable
 @dataclass(frozen=True)
 class exponential_decay(BuiltinSchedule):
     """`init * decay_rate^((t - transition_begin) / transition_steps)`.

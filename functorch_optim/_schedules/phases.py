@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._rule.fields import Field, Level, Range, Schedule, checked
+from .._rule.promise import traceable
 from .base import BuiltinSchedule, Exponent, SomeSteps, are_numbers, half_cosine, line, progress
 from .warmups import warmup_cosine_decay_schedule
 
@@ -36,6 +37,7 @@ class _Piecewise(BuiltinSchedule):
         return hash((self.init_value, *(self.boundaries_and_scales or {}).items()))
 
 
+@traceable
 @dataclass(frozen=True)
 class piecewise_constant_schedule(_Piecewise):
     """`init_value`, multiplied by each scale from its step on.
@@ -62,6 +64,7 @@ class piecewise_constant_schedule(_Piecewise):
         return value
 
 
+@traceable
 @dataclass(frozen=True)
 class piecewise_interpolate_schedule(_Piecewise):
     """From `init_value` through the values of `piecewise_constant_schedule` at its boundaries.
@@ -106,6 +109,7 @@ def _through(
     return value
 
 
+@traceable
 @dataclass(frozen=True)
 class cosine_onecycle_schedule(BuiltinSchedule):
     """Half a cosine up to `peak_value`, and another one down.
@@ -134,6 +138,7 @@ class cosine_onecycle_schedule(BuiltinSchedule):
         return _through(t, [(0, first), top, (steps, last)], half_cosine)
 
 
+@traceable
 @dataclass(frozen=True)
 class linear_onecycle_schedule(BuiltinSchedule):
     """Three lines: up to `peak_value`, back to the first value, and on down to the last.
@@ -173,6 +178,7 @@ class linear_onecycle_schedule(BuiltinSchedule):
         return _through(t, points, lambda done: 1 - done)
 
 
+@traceable
 @dataclass(frozen=True)
 class join_schedules(BuiltinSchedule):
     """One schedule after another. Each counts from 0 at its own start.

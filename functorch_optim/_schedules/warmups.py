@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._rule.fields import Level
+from .._rule.promise import traceable
 from .base import (
     BuiltinSchedule,
     Exponent,
@@ -24,6 +25,7 @@ def _after_warmup(t: Tensor, start: Level, peak: Level, steps: Steps, later: Ten
     return torch.where(t < steps, line(start, peak, progress(t, 0, steps)), later)
 
 
+@traceable
 @dataclass(frozen=True)
 class warmup_cosine_decay_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, then half a cosine to `end_value`, as in Optax.
@@ -66,6 +68,7 @@ class warmup_cosine_decay_schedule(BuiltinSchedule):
         return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
 
 
+@traceable
 @dataclass(frozen=True)
 class warmup_constant_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, which it then keeps.
@@ -88,6 +91,7 @@ class warmup_constant_schedule(BuiltinSchedule):
         return line(self.init_value, self.peak_value, progress(t, 0, self.warmup_steps))
 
 
+@traceable
 @dataclass(frozen=True)
 class warmup_exponential_decay_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, then `exponential_decay`.
@@ -121,6 +125,7 @@ class warmup_exponential_decay_schedule(BuiltinSchedule):
         return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
 
 
+@traceable
 @dataclass(frozen=True)
 class warmup_stable_decay_schedule(BuiltinSchedule):
     """A line up to `peak_value`, a plateau, and a line down to `end_value`.
@@ -161,6 +166,7 @@ class warmup_stable_decay_schedule(BuiltinSchedule):
         return _after_warmup(t, self.init_value, self.peak_value, self.warmup_steps, later)
 
 
+@traceable
 @dataclass(frozen=True)
 class inverse_sqrt_schedule(BuiltinSchedule):
     """A line from `init_value` to `peak_value`, then `peak_value * sqrt(warmup_steps / t)`.

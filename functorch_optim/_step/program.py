@@ -16,7 +16,7 @@ from .._plan.stage import COUNT, METRICS, Stage
 from .._plan.table import Values
 from .._precision.random_bits import RANDOM_KEY, step_keys
 from .._rule.numerics import scalar_dtype
-from .._rule.roles import Ascent, Gate, has_role
+from .._rule.roles import Ascent, Gate
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars
 
@@ -80,8 +80,10 @@ def run(
     roundings: list[StageInputs] = []  # They wait for the last pass, as they move others' state.
     sees_skipped = False  # True while the update of a skipped step has not been set to zero.
     for i, stage in enumerate(stages, start=1):
+        if stage.position in plan.idle:
+            continue
         rule, tree_on, on = stage.variants[0], flow.tree_on(stage.inside), flow.on(stage.inside)
-        values = _random_key(plan, stage, inputs, dtype)
+        values = _random_key(plan, stage, inputs, dtype) if plan.drawing else {}
         if stage.plain is not None:
             values.update(inputs.hypers[stage.position])
             if with_rates:
@@ -115,12 +117,13 @@ def run(
             had = _true(plan.device) if flow.has_grad is None else flow.has_grad
             flow.set_has_grad(torch.where(acts, computed["has_grad"] > 0, had))
             passes = flow.on(stage.inside)
-        if stage.opens is not None and has_role(rule, Gate):
+        if stage.opens is not None and isinstance(rule, Gate):
             opened = outcome.opened[stage.position] = _opened(stage, computed, values)
             flow.add_gate(stage, _and(tree_on, opened))
             passes, clock = flow.on(stage.opens), stage.tree_key(rule.gate_clock)
             outcome.scalars[clock] = scalars[clock] + _and(tree_on, opened)
-        _note_scalars(StageInputs(stage, values, on, on), computed, scalars, tree_on, outcome)
+        if computed:
+            _note_scalars(StageInputs(stage, values, on, on), computed, scalars, tree_on, outcome)
         if rule.reports_skipped and stage.inside in flow.around:
             _note_skipped(stage, computed, scalars, flow, sees_skipped, outcome)
         gate = stage.inside if sees_skipped else stage.opens
@@ -128,7 +131,7 @@ def run(
         passes = flow.on(flow.around[gate]) if sees_skipped else passes
         given = StageInputs(stage, values, on, passes)
         (roundings.append if stage.position in plan.roundings else executor.apply)(given)
-        if with_rates:
+        if with_rates and stage.position in plan.rates_of:
             _note_rates(plan, stage, values, scalars, tree_on, outcome)
     for given in roundings:
         executor.apply(given)
@@ -175,10 +178,10 @@ def _first_values(
     """The scalars that `prepare` gets."""
     rule, values = stage.rule, dict(inputs.hypers[stage.position])
     for name in rule.leaf_scalars:
-        values[name] = inputs.scalars[stage.vector_key(name)].to(dtype)
+        values[name] = _as(dtype, inputs.scalars[stage.vector_key(name)])
     for name in stage.tree_scalars():
-        values[name] = inputs.scalars[stage.tree_key(name)].to(dtype)
-    if has_role(rule, Ascent):
+        values[name] = _as(dtype, inputs.scalars[stage.tree_key(name)])
+    if isinstance(rule, Ascent):
         values[COUNT] = inputs.scalars[stage.clock].to(dtype)
     if stage.opens is not None:
         was_open = inputs.was_open.get(stage.position)
@@ -264,6 +267,11 @@ def _note_skipped(
     _note_scalars(given, shown, scalars, flow.tree_on(gate), outcome)
 
 
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    """`Tensor.to` is slow to find that it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype=dtype)
+
+
 def _true(device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.bool, device=device)
 
@@ -281,7 +289,7 @@ def of_leaf(value: Tensor, leaf: int) -> Tensor:
 
 
 def _next(new: Tensor, old: Tensor, on: Tensor | None) -> Tensor:
-    new = new.to(old.dtype)
+    new = _as(old.dtype, new)
     if on is not None:
         return torch.where(on, new, old)
     return new if new.shape == old.shape else new.expand(old.shape)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._compat.autocast import without_autocast
@@ -17,14 +16,20 @@ from .._rule.transformation import GradientTransformation, State
 from .._trees.leaves import leaves_of, pair
 from .._trees.pairs import as_complex, as_pairs, in_kind_of
 from .._trees.sparse import sparse_rows
-from .._trees.structure import Tree, flatten, map_tensors
+from .._trees.structure import Tree
+from .aliasing import apart
 from .asking import gradient_function, with_examples, with_loss
-from .members import batched_like, for_each_member, with_shared_counts
+from .members import (
+    batched_as_before,
+    batched_like,
+    for_each_member,
+    may_branch_on_counts,
+    with_shared_counts,
+)
 from .objective import GradientAt, Grads, gradients_for_step
 from .program import Inputs, Outcome, run
 from .pure_executor import PureExecutor, as_vector
 from .sharded import ShardedExecutor, placed_like_params
-from .shortcuts import shortcuts_of
 from .sparse import SparseRows, has_sparse, narrowed, split_sparse, state_keys
 from .state import checked_state, first_state, outer_state, with_complex_state
 from .updates import add_update
@@ -40,48 +45,31 @@ def init(tx: GradientTransformation, params: Tree) -> State:
 def update(
     tx: GradientTransformation, grads: Tree, state: State, params: Tree, extras: Mapping[str, Any]
 ) -> tuple[Tree, State]:
-    if torch.compiler.is_compiling() or not inside_func_transform():
-        return _update(tx, grads, state, params, extras)
-    try:
-        return _update(tx, grads, state, params, extras)
-    except RuntimeError:
-        # A schedule may branch on its count, which `vmap` allows only if the members share it.
-        updates, state = _update(tx, grads, with_shared_counts(state), params, extras)
-        return updates, for_each_member(state, flatten(updates).values)
-
-
-def _update(
-    tx: GradientTransformation, grads: Tree, state: State, params: Tree, extras: Mapping[str, Any]
-) -> tuple[Tree, State]:
     has_params = params is not None
     leaves = leaves_of(params) if has_params else leaves_of_grads(grads, state)
     plan = make_plan(tx, leaves) if leaves.has_dtensors else cached_plan(tx, leaves)
     plan.check_extras(extras)
-    shortcuts = shortcuts_of(plan) if has_params else None
-    if shortcuts is not None and (found := shortcuts.replayed(plan, grads, state)):
-        return leaves.tree(found[0]), found[1]
     first, extras = _gradients(plan, grads, has_params, extras)
     unknown = [] if has_params else of_unknown_shape(plan, first, state)
     state = checked_state(tx, plan, state, [leaves.names[i] for i in unknown])
     extras = with_loss(plan, leaves if has_params else None, first, extras)
     gradient_at = gradient_function(plan, leaves, extras) if has_params else None
-    if shortcuts is not None:
-        shortcuts.note_miss(_without_extras, plan, first, state)
+    old_state = state
+    shares_counts = may_branch_on_counts(plan)
+    if shares_counts:
+        state = with_shared_counts(state)
     if plan.complex_leaves:
-        updates, state = _in_pairs(plan, state, has_params, extras, first, gradient_at)
+        updates, state, last = _in_pairs(plan, state, has_params, extras, first, gradient_at)
     else:
         step = _PureStep(plan, state, has_params, extras)
-        updates, state = step.finish(gradients_for_step(step, first, gradient_at))
+        last = gradients_for_step(step, first, gradient_at)
+        updates, state = step.finish(last)
     for i in unknown:
         updates[i] = None
-    if torch.compiler.is_compiling():
-        # `while_loop` and `cond` refuse results that share memory. Inductor drops these copies.
-        state = map_tensors(torch.clone, state)
+    if shares_counts:
+        state = batched_as_before(old_state, state)
+    updates, state = apart(plan, updates, state, old_state, last)
     return leaves.tree(updates), outer_state(tx, plan, state)
-
-
-def _without_extras(plan: Plan, grads: Grads, state: State) -> tuple[list[Any], State]:
-    return _PureStep(plan, state, True, {}).finish(grads)
 
 
 def _gradients(
@@ -102,8 +90,8 @@ def _in_pairs(
     extras: Mapping[str, Any],
     first: Grads,
     gradient_at: GradientAt | None,
-) -> tuple[list[Any], State]:
-    """The step of a tree with complex leaves."""
+) -> tuple[list[Any], State, Grads]:
+    """The step of a tree with complex leaves, and the gradients that it has used."""
 
     def in_kind(pairs: Sequence[Tensor]) -> list[Tensor]:
         return [in_kind_of(w, x) for w, x in zip(plan.leaves.tensors, pairs, strict=True)]
@@ -116,7 +104,7 @@ def _in_pairs(
     first = [as_pairs(grad) for grad in first]
     grads = gradients_for_step(step, first, None if gradient_at is None else at_pairs)
     updates, state = step.finish(grads)
-    return in_kind(updates), with_complex_state(plan, state, as_complex)
+    return in_kind(updates), with_complex_state(plan, state, as_complex), grads
 
 
 class _PureStep:
@@ -140,9 +128,8 @@ class _PureStep:
         if has_sparse(grads):
             grads, rows = split_sparse(plan, stages, grads)
             plan, state, grads = narrowed(plan, state, grads, rows)
-        shortcuts = None if rows else shortcuts_of(plan)
-        build = PureExecutor if shortcuts is None else shortcuts.executor
-        if shortcuts is None and plan.leaves.has_dtensors:
+        build = PureExecutor
+        if plan.leaves.has_dtensors:
             build, grads = ShardedExecutor, placed_like_params(plan.leaves, grads)
         executor = build(plan, grads, state, self._scratch, self._has_params, self._extras)
         has_grad, streams, loss = executor.has_grad, plan.leaf_streams(), self._extras.get(LOSS)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import shares_memory
 from .._plan.plain_formats import call_compressed
 from .._plan.plan import Plan
 from .._plan.stage import Stage
@@ -47,22 +46,28 @@ def _entries(vector: Tensor, stage: Stage) -> Any:
 class ByLeaf:
     """A stage's scalars and flags. Each is cast and split by leaf when a hook first reads it."""
 
-    def __init__(self, given: StageInputs, count: int) -> None:
-        self.inputs, self.stage, self.values = given, given.stage, given.values
+    def __init__(self, plan: Plan, given: StageInputs) -> None:
+        self.stage = given.stage
+        self.values = given.values
+        self.kept = plan.kept_by_leaf(given.stage)
+        count = len(plan.frozen)
         self.on = None if given.on is None else _entries(given.on.expand(count), self.stage)
-        self.passes = self.on
-        if given.passes is not given.on:
-            self.passes = (
-                None if given.passes is None else _entries(given.passes.expand(count), self.stage)
-            )
+        if given.passes is given.on:
+            self.passes = self.on
+        elif given.passes is None:
+            self.passes = None
+        else:
+            self.passes = _entries(given.passes.expand(count), self.stage)
         self._views: dict[tuple[torch.dtype, torch.device], _LeafScalars] = {}
 
     def view(self, leaf: int, like: Tensor) -> Scalars:
         form = like.dtype, like.device
-        if form not in self._views:
-            self._views[form] = _LeafScalars(self, form)
-        view = self._views[form]
+        view = self._views.get(form)
+        if view is None:
+            view = self._views[form] = _LeafScalars(self, form)
         view._leaf = leaf
+        for name, entries in view._by_leaf.items():
+            setattr(view, name, entries[leaf])
         return view
 
 
@@ -76,13 +81,17 @@ class _LeafScalars(Scalars):
         self._by_leaf: dict[str, Any] = {}
 
     def _get(self, name: str) -> Any:
-        if name not in self._by_leaf:
-            value = self._values[name].to(self._form[1], self._form[0])
-            if not value.ndim:  # A plain attribute is much faster to read.
-                setattr(self, name, value)
-                return value
+        """What a hook has read once becomes a plain attribute, which is much faster to read."""
+        if name in self._by_leaf:  # An item of a tuple, such as `betas.0`, is no attribute.
+            return self._by_leaf[name][self._leaf]
+        dtype, device = self._form
+        value = self._values[name]
+        value = value.type(dtype) if value.device == device else value.to(device, dtype)
+        if value.ndim:
             self._by_leaf[name] = _entries(value, self._stage)
-        return self._by_leaf[name][self._leaf]
+            value = self._by_leaf[name][self._leaf]
+        setattr(self, name, value)
+        return value
 
 
 class PureExecutor:
@@ -103,13 +112,14 @@ class PureExecutor:
         only: bool = False,
     ) -> None:
         """With `only`, the leaves without a gradient are another executor's."""
-        self._plan, self._grads, self._scratch = plan, grads, scratch
+        self._plan = plan
+        self._names = plan.leaves.names
+        self._scratch = scratch
         self._has_params, self._extras = has_params, extras
         self.state = {k: dict(v) if type(v) is dict else v for k, v in state.items()}
         pairs = zip(grads, plan.leaves.tensors, strict=True)
         self.updates = [None if g is None else in_working_dtype(g, w) for g, w in pairs]
         self._params: Sequence[Any] = plan.leaves.tensors
-        self._copies_all = torch.compiler.is_compiling()  # Then `update` copies all of the state.
         self._waiting: list[ByLeaf] = []
         self._remembered: dict[tuple[str, int], Tensor] = {}
         # A leaf without a gradient is simply left out, unless some rule has to see it.
@@ -132,22 +142,33 @@ class PureExecutor:
     def _arguments(
         self, given: ByLeaf, leaf: int, grad: Tensor
     ) -> tuple[Tensor, LeafState, Any, Scalars]:
-        plan, stage = self._plan, given.stage
-        rule, state, param = stage.rule, {}, self._params[leaf]
-        for key in plan.state_specs(stage, leaf):
-            state[key] = self.state[stage.prefix + key][plan.leaves.names[leaf]]
-        for key in rule.scratch_keys:
+        stage = given.stage
+        state = {}
+        if leaf in given.kept:
+            name = self._names[leaf]
+            for key in given.kept[leaf].stored:
+                state[key] = self.state[stage.prefix + key][name]
+        for key in stage.rule.scratch_keys:
             held = self._scratch.get((key, leaf))
             state[key] = torch.zeros_like(grad) if held is None else held
         if stage.recalls is not None:
             state[INCOMING] = self._remembered[stage.recalls, leaf]
-        if not self._has_params:
-            param = Unavailable(f"{stage.title} needs the params: update(grads, state, params).")
-        elif param.dtype != grad.dtype and not rule.raw_param:
-            param = promote(param)
-            if (residual := plan.residual_key(stage, leaf, self._params[leaf].dtype)) is not None:
-                param = param + self.state[residual][plan.leaves.names[leaf]]
+        param = self._params[leaf]
+        if not self._has_params or param.dtype != grad.dtype:
+            param = self._param_for(stage, leaf)
         return grad, state, param, given.view(leaf, grad)
+
+    def _param_for(self, stage: Stage, leaf: int) -> Any:
+        """What a hook gets in the place of weights that are absent, or in another dtype."""
+        param = self._params[leaf]
+        if not self._has_params:
+            return Unavailable(f"{stage.title} needs the params: update(grads, state, params).")
+        if stage.rule.raw_param:
+            return param
+        residual = self._plan.residual_key(stage, leaf, param.dtype)
+        if residual is None:
+            return promote(param)
+        return promote(param) + self.state[residual][self._names[leaf]]
 
     def scalars(self, stage: Stage, hook: str, values: Values) -> Values:
         return call_scalar_hook(stage.variants[0], hook, values)
@@ -156,7 +177,7 @@ class PureExecutor:
         self.catch_up()
         stage, device = given.stage, self._plan.device
         table: list[dict[int, Tensor]] = [{} for _ in stage.rule.sums]
-        self._add_totals(ByLeaf(given, len(self.updates)), stage.member_leaves(), table)
+        self._add_totals(ByLeaf(self._plan, given), stage.member_leaves(), table)
         dtype = scalar_dtype(device)
         if stage.rule.sums_per_leaf:
             return [as_vector(row, len(self.updates), 0.0, device).to(dtype) for row in table]
@@ -181,61 +202,58 @@ class PureExecutor:
 
     def apply(self, given: StageInputs) -> None:
         if given.stage.members:
-            self._waiting.append(ByLeaf(given, len(self.updates)))
+            self._waiting.append(ByLeaf(self._plan, given))
 
     def catch_up(self, leaves: Sequence[int] | None = None) -> None:
         """Run the waiting stages, on all leaves or on the only ones whose result is needed."""
-        waiting, self._waiting = self._waiting, []
-        if waiting:
-            self._advance_all(waiting, leaves)
-
-    def _advance_all(self, waiting: Sequence[ByLeaf], leaves: Sequence[int] | None) -> None:
-        pending: dict[int, list[ByLeaf]] = {}
-        for given in waiting:
-            for i in given.stage.members:
-                pending.setdefault(i, []).append(given)
-        for i in sorted(pending) if leaves is None else leaves:
-            for given in pending.get(i, ()):
-                if (grad := self.updates[i]) is not None:
-                    self.updates[i] = _or_zero(given.passes, i, self._advance(given, i, grad))
+        routes: dict[int, list[ByLeaf]] = {}
+        for given in self._waiting:
+            for leaf in given.stage.members:
+                routes.setdefault(leaf, []).append(given)
+        self._waiting = []
+        for leaf in sorted(routes) if leaves is None else leaves:
+            update = self.updates[leaf]
+            if update is None:
+                continue
+            for given in routes.get(leaf, ()):
+                update = self._advance(given, leaf, update)
+                if given.passes is not None:
+                    update = _or_zero(given.passes, leaf, update)
+            self.updates[leaf] = update
 
     def _advance(self, given: ByLeaf, leaf: int, grad: Tensor) -> Tensor:
-        plan, stage = self._plan, given.stage
+        stage = given.stage
+        name = self._names[leaf]
         on = None if given.on is None else given.on[leaf].to(grad.device)
         if stage.remembers is not None:
             self._remembered[stage.remembers, leaf] = grad
         update, changed = self._updated(given, leaf, grad, on)
-        if changed:
-            self._write_leaf(stage, leaf, changed)
-        if stage.position in plan.roundings:
-            name, dtype = plan.leaves.names[leaf], self._params[leaf].dtype
-            anchors = {key: self.state[key][name] for key in plan.anchor_keys(stage, leaf, dtype)}
+        for key, new in changed.items():
+            if key in stage.rule.scratch_keys:
+                # It may be the first gradient, in a buffer that the second one overwrites.
+                self._scratch[key, leaf] = new.clone()
+            else:
+                held = self.state[stage.prefix + key]
+                held[name] = with_strides_of(held[name], new)
+        if stage.position in self._plan.roundings:
+            keys = self._plan.anchor_keys(stage, leaf, self._params[leaf].dtype)
+            anchors = {key: self.state[key][name] for key in keys}
             for key, moved in moved_along(anchors, grad, update, on).items():
                 self.state[key][name] = moved
         return update
 
     def _updated(self, given: ByLeaf, leaf: int, grad: Tensor, on: Tensor | None) -> Stepped:
-        stage, arguments = given.stage, self._arguments(given, leaf, grad)
+        stage = given.stage
+        rule = stage.rule_for(leaf)
+        grad, state, param, s = self._arguments(given, leaf, grad)
         if stage.position not in self._plan.drawing:
-            return advance_leaf(stage.rule_for(leaf), *arguments, on)
-        place = Positions(self._positions(stage, leaf, arguments[0]))
+            return advance_leaf(rule, grad, state, param, s, on)
+        place = Positions(self._positions(stage, leaf, grad))
         stored_as = self._plan.kept(stage, leaf).format
-        return advance_stored(stage.rule_for(leaf), stored_as, arguments, on, place)
+        return advance_stored(rule, stored_as, (grad, state, param, s), on, place)
 
     def _positions(self, stage: Stage, leaf: int, grad: Tensor) -> Tensor:
         return positions_in(grad)
-
-    def _write_leaf(self, stage: Stage, leaf: int, changed: LeafState) -> None:
-        leaves = self._plan.leaves
-        # State that lies in the caller's own tensor would change when that is overwritten.
-        callers = () if self._copies_all else (self._grads[leaf], leaves.tensors[leaf])
-        for key, new in changed.items():
-            kept = new.clone() if shares_memory(new, callers) else new
-            if key in stage.rule.scratch_keys:
-                self._scratch[key, leaf] = kept
-            else:
-                held, name = self.state[stage.prefix + key], leaves.names[leaf]
-                held[name] = with_strides_of(held[name], kept)
 
     def call(self, given: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         self.catch_up()

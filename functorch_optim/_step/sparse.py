@@ -12,7 +12,7 @@ from torch import Tensor
 from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._rule.numerics import working_dtype
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._rule.transformation import State
 from .objective import Grads
 
@@ -77,7 +77,7 @@ def _steps_by_rows(plan: Plan, stages: Sequence[Stage], leaf: int, shape: torch.
 
 def state_keys(plan: Plan, leaf: int) -> list[str]:
     """The keys of the state that has the leaf's rows."""
-    route = [stage for stage in plan.route(leaf) if not has_role(stage.rule, Ascent)]
+    route = [stage for stage in plan.route(leaf) if not isinstance(stage.rule, Ascent)]
     return [stage.prefix + key for stage in route for key in plan.state_specs(stage, leaf)]
 
 

@@ -59,7 +59,9 @@ def checked_state(
         raise ValueError(f"The state is a {type(state).__name__}, not a dict. {_FIX}")
     if plan.leaves.numbered:
         state = {**state, **_by_field_name(plan, state)}
-    shapes = {key: _without(own, unchecked) for key, own in plan.state_shapes.items()}
+    shapes = plan.state_shapes
+    if unchecked:
+        shapes = {key: _without(own, unchecked) for key, own in shapes.items()}
     expected = [key for key in shapes if shapes[key]] + [*plan.tree_scalars, *plan.rate_metrics]
     allowed = {*expected, *[stage.plain_key for stage in plan.plain]}
     missing = [key for key in expected if key not in state]

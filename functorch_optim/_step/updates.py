@@ -32,7 +32,7 @@ def apply_updates(params: SameTree, updates: Tree) -> SameTree:
 
 def add_update(param: Tensor, update: Tensor) -> Tensor:
     moved = param + update
-    return moved if moved.dtype == param.dtype else moved.to(param.dtype)
+    return moved if moved.dtype is param.dtype else moved.to(param.dtype)
 
 
 def global_norm(tree: Tree) -> Tensor:

@@ -1,7 +1,7 @@
 """A rule's formula: its hooks as FX graphs, and the answers that those give about the rule.
 
-A hook is traced once for each form of its arguments, and only if `Variables` has found that it
-reads nothing else that could change unnoticed. Otherwise it runs as its own Python at each step.
+A hook is traced once for each form of its arguments, and only if its author has declared it
+`traceable`. Otherwise it runs as its own Python at each step.
 """
 
 import contextlib
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from .._compat.torch_private import outside_transforms
 from .._rule.numerics import working_dtype
-from .._rule.roles import Gate, has_role
-from .._rule.rule import Rule, call_scalar_hook, check_entries, given_keys, identity_of
+from .._rule.promise import missing_promise
+from .._rule.roles import Gate
+from .._rule.rule import Rule, call_scalar_hook, check_entries, given_keys, has_scalar_hooks
 from .graph_analysis import (
     is_pointwise,
     made_from,
@@ -28,19 +29,13 @@ from .graph_analysis import (
 )
 from .halves import Half, divided
 from .hooks import call_leaf_graph, trace_init, trace_leaf_hook, trace_scalar_hooks
+from .options import MutableOption, options_key
 from .specs import Specs, StateSpec, state_specs
 from .tracer import READS_VALUES, Traced, Untraceable, aten, descendants, in_isolation, trace
-from .variables import Variables
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _SMALL = torch.Size([2, 4])  # An elementwise graph serves any shape, so it is traced on this one.
-_HOOKS = {
-    "init": ("init_leaf",),
-    "leaf": ("measure", "update_leaf"),
-    "scalar": ("prepare", "scalars"),
-}
-_CACHED = 256
-_formulas: dict[Hashable, "Formula"] = {}
+_MOST_FORMULAS = 64  # For each class.
 
 
 class Way(enum.Enum):
@@ -69,9 +64,6 @@ class LeafFormula:
     @property
     def is_stacked(self) -> bool:
         return self.rule.takes_stacks and self.way is Way.WHOLE
-
-    def as_python(self, rule: Rule) -> "LeafFormula":
-        return LeafFormula(rule, self.way, self.reason, needs_python=True)
 
     def reads(self, hook: str, scalar: str) -> bool:
         return not self.graphs or f"s.{scalar}" in self.graphs[hook].inputs
@@ -106,44 +98,38 @@ class Halves:
 
 
 def formula_of(rule: Rule) -> "Formula":
-    """The formula that all rules of this class and these options share."""
-    key = identity_of(rule), torch.get_default_dtype()
+    """The formula that all rules of this class and these options share, if they may have graphs."""
+    if reason := missing_promise(rule):
+        return Formula(rule, reason)
     try:
-        formula = _formulas.get(key)
-    except TypeError:  # An option is not hashable.
-        return Formula(rule)
-    if formula is None or any(variables.changed() for variables in formula.variables.values()):
-        if len(_formulas) >= _CACHED:
-            del _formulas[next(iter(_formulas))]
-        formula = _formulas[key] = Formula(rule)
+        key = options_key(rule), torch.get_default_dtype()
+    except MutableOption as failure:
+        return Formula(rule, str(failure))
+    formulas = rule._formulas
+    formula: Formula | None = formulas.get(key)
+    if formula is None:
+        if len(formulas) >= _MOST_FORMULAS:
+            formulas.popitem()
+        formula = formulas[key] = Formula(rule, None)
     return formula
 
 
 class Formula:
     """Traces the hooks of one rule as they are needed, and keeps the graphs."""
 
-    def __init__(self, rule: Rule, variables: Mapping[str, Variables] | None = None) -> None:
+    def __init__(self, rule: Rule, why_untraced: str | None) -> None:
         self.rule = rule
-        self.variables = variables or {key: Variables(rule, own) for key, own in _HOOKS.items()}
+        self.why_untraced = why_untraced  # With a reason, no graph stands in for any hook.
         self._known: dict[Hashable, Any] = {}
 
-    def renewed(self) -> "Formula":
-        """The formula to go on with. A variable that has changed once may do so at each step."""
-        variables = {key: own.renewed() for key, own in self.variables.items()}
-        is_changed = any(own.has_changed_before for own in variables.values())
-        return Formula(self.rule, variables) if is_changed else formula_of(self.rule)
-
-    def _once(self, key: Hashable, find: Callable[[], Any], *hooks: str) -> Any:
-        """Remember an answer, unless one of these hooks may give another next time."""
-        if any(self.variables[own].unknown for own in hooks):
-            return find()
+    def _once(self, key: Hashable, find: Callable[[], Any]) -> Any:
         if key not in self._known:
             self._known[key] = find()
         return self._known[key]
 
     def state_specs(self, param: Tensor) -> Specs:
         key = "specs", param.shape, param.dtype
-        specs: Specs = self._once(key, lambda: state_specs(self.rule, param), "init")
+        specs: Specs = self._once(key, lambda: state_specs(self.rule, param))
         return specs
 
     def initializes_elementwise(self, dtype: torch.dtype) -> bool:
@@ -159,7 +145,7 @@ class Formula:
                 return is_own and is_new and alike and why_not_elementwise(graph) is None
             return False
 
-        return not self.variables["init"].unknown and bool(self._once(("init", dtype), find))
+        return not self.why_untraced and bool(self._once(("init", dtype), find))
 
     def keys_made_from_weights(
         self, shape: torch.Size, dtype: torch.dtype, device: torch.device
@@ -177,13 +163,13 @@ class Formula:
                     return tuple(made_from_weights(init, update, update.outputs[1]))
             return None
 
-        keys: tuple[Any, ...] | None = self._once(("weights", shape, dtype), find, "init", "leaf")
+        keys: tuple[Any, ...] | None = self._once(("weights", shape, dtype), find)
         return keys
 
     def for_leaf(self, param: Tensor, specs: Specs) -> LeafFormula:
         """The leaf hooks for a leaf with the shape, dtype and device of `param`."""
-        if unknown := self.variables["leaf"].unknown:
-            return self._as_python(Way.IN_ORDER, unknown, True)
+        if self.why_untraced:
+            return self._as_python(Way.IN_ORDER, self.why_untraced, True)
         found = self.elementwise(param, specs)
         if isinstance(found, LeafFormula):
             return found
@@ -202,14 +188,14 @@ class Formula:
                 return f"keeps {name!r} in another shape"
         small = {name: StateSpec(_SMALL, spec.dtype) for name, spec in specs.items()}
         key = "elementwise", param.dtype, param.device, *small.items()
-        found: LeafFormula | str = self._once(key, lambda: self._fused(param, small), "leaf")
+        found: LeafFormula | str = self._once(key, lambda: self._fused(param, small))
         return found
 
     def halves(self, param: Tensor, specs: Specs) -> Halves | None:
         """For a leaf that takes `Way.WHOLE`. Shapes with one first half get the same object."""
         rule, form = self.rule, (param.shape, param.dtype, _META, specs)
         has_others = rule.sums or rule.branch_scalars or rule.needs_uniform or given_keys(rule)
-        if has_others or self.variables["leaf"].logs or not param.ndim:
+        if has_others or not param.ndim:
             return None
         graph = self._leaf_graphs(*form)[0]["update_leaf"]
         if (found := divided(graph, specs, param.shape, working_dtype(param.dtype))) is None:
@@ -240,9 +226,8 @@ class Formula:
 
     def _leaf_graphs(self, *form: Any) -> tuple[dict[str, Traced], str | None]:
         """The graph of each leaf hook, and why they must not be compiled."""
-        hooks = _HOOKS["leaf"] if self.rule.sums else ("update_leaf",)
-        with self.variables["leaf"].unlogged():
-            graphs = {hook: trace_leaf_hook(self.rule, hook, *form) for hook in hooks}
+        hooks = ("measure", "update_leaf") if self.rule.sums else ("update_leaf",)
+        graphs = {hook: trace_leaf_hook(self.rule, hook, *form) for hook in hooks}
         reasons = [why_not_compiled(graphs["update_leaf"], graphs["update_leaf"].outputs[0])]
         reasons += [why_not_compiled(graphs[hook], graphs[hook].outputs) for hook in hooks[:-1]]
         return graphs, next(filter(None, reasons), None)
@@ -255,12 +240,9 @@ class Formula:
         reasons = [rounds, *map(why_not_elementwise, graphs.values())]
         if reason := next(filter(None, reasons), None) or _why_not_packed(self.rule, graphs, specs):
             return reason
-        logs = bool(self.variables["leaf"].logs)
         hooks = {hook: functools.partial(call_leaf_graph, graph) for hook, graph in graphs.items()}
-        rule = self.rule if logs else self.rule._with(hooks)
-        return LeafFormula(
-            rule, Way.FUSED, "is elementwise", logs, graphs, logs or _reads_param(graphs)
-        )
+        rule = self.rule._with(hooks)
+        return LeafFormula(rule, Way.FUSED, "is elementwise", False, graphs, _reads_param(graphs))
 
     def _whole(self, param: Tensor, specs: Specs, reason: str) -> LeafFormula:
         try:
@@ -270,9 +252,8 @@ class Formula:
         # This raises what the step would raise, but before any weight has moved.
         new = {key: node.meta["val"] for key, node in graphs["update_leaf"].outputs[1].items()}
         check_entries(self.rule, _with_scratch(self.rule, specs, param.shape), new)
-        logs = bool(self.variables["leaf"].logs)
-        needs_python = bool(rounds or self.rule.branch_scalars or logs)
-        return self._as_python(Way.WHOLE, reason, needs_python, logs or _reads_param(graphs))
+        needs_python = bool(rounds or self.rule.branch_scalars)
+        return self._as_python(Way.WHOLE, reason, needs_python, _reads_param(graphs))
 
     def scalar_hook(self, hook: str, values: Mapping[str, Tensor]) -> Traced | None:
         """The graph of `prepare` or `scalars` for values of these forms, if it can have one."""
@@ -289,40 +270,44 @@ class Formula:
                 return None if _why_not_replayed(graph) else graph
             return None
 
-        if self.variables["scalar"].unknown or self.variables["scalar"].logs:
+        if self.why_untraced:
             return None
         forms = [(name, x.shape, x.dtype, x.device) for name, x in values.items()]
         graph: Traced | None = self._once((hook, *forms), find)
         return graph
 
-    def _scalar_work(self, lenient: bool = False) -> Traced:
+    def scalar_work(self, lenient: bool = False) -> Traced:
         """`prepare` and `scalars` as one graph, in which what belongs to a leaf is a vector."""
-        with self.variables["scalar"].unlogged():
-            graph: Traced = self._once(
-                ("scalars", lenient), lambda: trace_scalar_hooks(self.rule, lenient), "scalar"
-            )
+        graph: Traced = self._once(
+            ("scalars", lenient), lambda: trace_scalar_hooks(self.rule, lenient)
+        )
         return graph
 
     def why_scalars_need_python(self) -> str | None:
-        variables = self.variables["scalar"]
-        if variables.unknown or variables.logs:
-            return variables.unknown or "appends to a list"
+        if not has_scalar_hooks(self.rule):
+            return None
+        if self.why_untraced:
+            return self.why_untraced
         try:
-            return _why_not_replayed(self._scalar_work())
+            return _why_not_replayed(self.scalar_work())
         except Untraceable as failure:
             return str(failure)
 
     def mixes_leaves(self) -> bool:
         """Whether a leaf's sums or scalar state may reach another leaf, or the tree's state."""
+        if not has_scalar_hooks(self.rule):
+            return False
+        if missing_promise(self.rule):
+            return True
         try:
-            graph = self._scalar_work(lenient=True)
+            graph = self.scalar_work(lenient=True)
         except Untraceable:
             return True
         vectors = {name for name, node in graph.inputs.items() if node.meta["val"].ndim}
         of_leaves = descendants(graph.graph, [graph.inputs[name] for name in vectors])
         if any(node in of_leaves and not is_pointwise(node) for node in graph.operations):
             return True
-        of_the_tree = {*self.rule.init_tree_scalars(), *["open"] * (has_role(self.rule, Gate))}
+        of_the_tree = {*self.rule.init_tree_scalars(), *["open"] * (isinstance(self.rule, Gate))}
         escapes = "tolist" in graph.questions or "numpy" in graph.questions
         return escapes or bool(of_the_tree & made_from(graph, vectors, graph.outputs))
 
@@ -337,7 +322,7 @@ class Formula:
             mine.graphs["update_leaf"].same_as(theirs.graphs["update_leaf"])
             and self.rule.leaf_scalars == other.rule.leaf_scalars
             and self.why_scalars_need_python() is None
-            and self._scalar_work().same_as(other._scalar_work())
+            and self.scalar_work().same_as(other.scalar_work())
         )
 
 

@@ -1,6 +1,5 @@
 """What the graph of a hook shows about it."""
 
-import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -35,7 +34,6 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name in _ALSO_POINTWISE
 
 
-@functools.lru_cache(maxsize=256)
 def why_not_elementwise(traced: Traced) -> str | None:
     """Why the graph would not give the same values on a slice or on a pack of its operands."""
     if traced.questions:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._rule.numerics import promote, working_dtype
 from .._rule.rule import Rule
+from .draws import WithoutDraws
 
 
 class StateSpec(NamedTuple):
@@ -25,11 +26,11 @@ def has_leaf_state(rule: Rule) -> bool:
 
 
 def state_specs(rule: Rule, param: Tensor) -> Specs:
-    """It allocates no memory and draws no random number, unless `init_leaf` reads values."""
+    """It draws no random number, and allocates no memory unless `init_leaf` reads values."""
     dtype = working_dtype(param.dtype)
     if torch.compiler.is_compiling():
         return _specs(rule.init_leaf(torch.empty(param.shape, dtype=dtype, device="meta")))
-    with torch.random.fork_rng(devices=[]):
+    with WithoutDraws():
         try:
             with torch.device("meta"):
                 state = rule.init_leaf(torch.empty(param.shape, dtype=dtype))

@@ -23,6 +23,7 @@ from .._compat.torch_private import (
     version,
     writes_to_an_operand,
 )
+from .draws import WithoutDraws
 
 aten: Any = torch.ops.aten
 READS_VALUES = "reads a tensor's values"
@@ -222,7 +223,11 @@ class _Questions(TorchFunctionMode):
         self.asked: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception:  # A hook that catches this has learned that the shape does not fit.
+            self.asked.append("shape")
+            raise
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name.strip("_")
         answered = result is not None and result is not NotImplemented and not _has_tensors(result)
@@ -234,7 +239,13 @@ class _Questions(TorchFunctionMode):
 class _PureTracer(Tracer):  # type: ignore[no-untyped-call]
     """Stops before an operation whose effect a graph could not repeat."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.literals: set[Tensor] = set()  # The constants that `torch.tensor` has made.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.lift_fresh.default:
+            self.literals.add(args[0])
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Untraceable(f"{DRAWS} ({func.overloadpacket.__name__})")
         if torch.Tag.data_dependent_output in func.tags:
@@ -243,30 +254,35 @@ class _PureTracer(Tracer):  # type: ignore[no-untyped-call]
             raise Untraceable(f"calls {func}, which may have effects of its own")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
+    def check_constants(self) -> None:
+        """A literal on the meta device comes without an operation, and has no values to change."""
+        for constant in self.constants.values():
+            if constant not in self.literals and not constant.is_meta:
+                raise Untraceable("reads a tensor that is not among its arguments")
 
-def trace(
-    function: Callable[[Tracer], Any],
-    device: torch.device,
-    lenient: bool = False,
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
-) -> Traced:
+
+def trace(function: Callable[[Tracer], Any], device: torch.device, lenient: bool = False) -> Traced:
     """Trace a function that makes its own arguments with `Tracer.input`, or raise `Untraceable`.
 
     A `lenient` trace goes on past random draws and branches on values. Its graph shows what the
     function did this once, and must not be run.
     """
-    tracer, questions = (Tracer if lenient else _PureTracer)(decompositions), _Questions()
+    tracer = Tracer() if lenient else _PureTracer()
+    draws = WithoutDraws() if lenient else contextlib.nullcontext()
+    questions = _Questions()
     types = ["cpu" if device.type == "meta" else device.type]
-    with in_isolation(), without_autocast(types), torch.random.fork_rng(devices=[]):
+    with in_isolation(), without_autocast(types):
         try:
-            with tracer, questions:
+            with draws, tracer, questions:
                 outputs = function(tracer)
             outputs = tracer.nodes_of(outputs)
         except Exception as error:
             text = str(error).strip().partition("\n")[0]
             raise Untraceable(f"could not be traced ({type(error).__name__}: {text})") from None
-        if not lenient and any(writes_to_an_operand(node.target) for node in tracer.graph.nodes):
-            tracer, outputs = _functionalized(tracer, outputs)
+        if isinstance(tracer, _PureTracer):
+            tracer.check_constants()
+            if any(writes_to_an_operand(node.target) for node in tracer.graph.nodes):
+                tracer, outputs = _functionalized(tracer, outputs)
     return Traced(tracer, outputs, questions.asked)
 
 

@@ -7,7 +7,7 @@ from .structure import Tree, flatten
 
 def with_strides_of(old: Tensor, new: Tensor) -> Tensor:
     """`new`, with its axes in the same order in memory as those of `old`."""
-    if new.ndim < 2 or new.shape != old.shape or new.stride() == old.stride():
+    if new.ndim < 2 or new.stride() == old.stride() or new.shape != old.shape:
         return new
     strides = old.stride()
     order: list[int] = []

@@ -104,12 +104,12 @@ def check_tensor(name: str, leaf: Any, what: str, may_be_sparse: bool = False) -
             f"{what} must be a tree of tensors, but holds a {type(leaf).__name__} at {name!r}. "
             "For a module, pass fo.detach(dict(model.named_parameters()))."
         )
-    if leaf.layout != torch.strided and not (may_be_sparse and leaf.is_sparse):
+    if leaf.layout is not torch.strided and not (may_be_sparse and leaf.is_sparse):
         raise ValueError(
             f"{what} holds a sparse tensor at {name!r}. Only a gradient may be sparse, and only in "
             "the layout sparse_coo. Call .to_dense()."
         )
-    if leaf.dtype == torch.complex32:
+    if leaf.dtype is torch.complex32:
         raise ValueError(f"{what} holds a complex32 tensor at {name!r}. Cast it to complex64.")
 
 
@@ -129,7 +129,7 @@ def pair(leaves: Leaves, tree: Tree, what: str) -> list[Tensor | None]:
     for name, param, leaf in zip(leaves.names, leaves.tensors, paired, strict=True):
         if leaf is not None:
             check_tensor(name, leaf, what, may_be_sparse=True)
-            if leaf.is_complex() != param.is_complex():
+            if leaf.dtype is not param.dtype and leaf.is_complex() != param.is_complex():
                 raise ValueError(
                     f"At {name!r}, {what} is {leaf.dtype} but the parameter is {param.dtype}. "
                     "Both must be complex, or neither."

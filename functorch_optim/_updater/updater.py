@@ -23,7 +23,7 @@ from .._adapter.replay import MicroBatches, unsynced
 from .._adapter.ungrouped import params_of
 from .._compat.late_binding import EarlyBound
 from .._plan.builder import stages_without_leaves
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation, require_transformation
 from .clippers import ClipFn, clipper, picklable, spares_head
 from .scaling import for_the_scaler
@@ -274,7 +274,7 @@ def _check_stateless(sam: GradientTransformation) -> None:
     stages = stages_without_leaves(sam)
     rule = stages[0].rule if len(stages) == 1 else None
     values = [value for stage in stages for own in stage.values.values() for value in own.distinct]
-    always = has_role(rule, Ascent) and rule.ascent_due(torch.tensor(0)) is None
+    always = isinstance(rule, Ascent) and rule.ascent_due(torch.tensor(0)) is None
     if not always or any(value.scheduled for value in values):
         raise ValueError(
             "sam= takes one fo.sam or fo.asam, without a schedule, every= or start=. "

@@ -9,7 +9,8 @@ from torch import Tensor
 from .._plan.builder import PlanBuilder, stages_without_leaves
 from .._plan.stage import Stage
 from .._rule.numerics import safe_divide
-from .._rule.roles import Comparison, has_role
+from .._rule.promise import traceable
+from .._rule.roles import Comparison
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation, require_transformation
@@ -20,11 +21,13 @@ _LEAST_SHARE = 1e-3
 _OUTSIDE = ("ascent", "weights", "constraint", "rounding")
 
 
+@traceable
 @dataclass(frozen=True)
 class remember_incoming(Rule):
     """Marks the place in a chain whose update a later comparison reads."""
 
 
+@traceable
 @dataclass(frozen=True)
 class restore_incoming(Comparison):
     """Ends a branch that runs aside. The chain goes on with the update that entered it."""
@@ -91,11 +94,8 @@ class compared(_Compared):
     against: GradientTransformation | None = None
 
     def __post_init__(self) -> None:
-        if not has_role(self.rule, Comparison):
-            raise ValueError(
-                'compared takes a fo.Comparison, or a fo.Rule with role = "comparison", '
-                f"but got {self.rule!r}."
-            )
+        if not isinstance(self.rule, Comparison):
+            raise ValueError(f"compared takes a fo.Comparison, but got {self.rule!r}.")
         if self.against is not None:
             require_transformation("compared", self.against)
             check_unapplied("against=", self.against)
@@ -147,6 +147,7 @@ class cautious(_Compared):
         return "cautious", keep_agreeing()
 
 
+@traceable
 @dataclass(frozen=True)
 class keep_agreeing(Comparison):
     """The comparison of `cautious`."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
 from .._rule.fields import PositiveCount
-from .._rule.roles import Gate, has_role
+from .._rule.promise import traceable
+from .._rule.roles import Gate
 from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.leaves import Members
@@ -60,10 +61,8 @@ class gated(_BehindGate):
     gate: Rule
 
     def __post_init__(self) -> None:
-        if not has_role(self.gate, Gate):
-            raise ValueError(
-                f'gated takes a fo.Gate, or a fo.Rule with role = "gate", but got {self.gate!r}.'
-            )
+        if not isinstance(self.gate, Gate):
+            raise ValueError(f"gated takes a fo.Gate, but got {self.gate!r}.")
         if getattr(self.gate, "mask", None) is not None:
             raise ValueError(
                 "A gate acts on all the leaves inside it, so it takes no mask. Wrap fo.gated in "
@@ -102,6 +101,7 @@ class multi_steps(_BehindGate):
         return "multi_steps", accumulate(self.every_k, self.use_grad_mean)
 
 
+@traceable
 @dataclass(frozen=True)
 class accumulate(Gate):
     """The gate of `multi_steps`. A leaf is stepped if any micro-batch gave it a gradient."""
@@ -155,6 +155,7 @@ class apply_if_finite(_BehindGate):
         return "apply_if_finite", check_finite()
 
 
+@traceable
 @dataclass(frozen=True)
 class check_finite(Gate):
     """The gate of `apply_if_finite`."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._rule.numerics import norm_from, safe_divide, squares_by_size
+from .._rule.promise import traceable
 from .._rule.roles import Comparison
 from .._rule.rule import LeafState, Stepped
 from .._rule.scalars import Scalars
@@ -39,6 +40,7 @@ def graft(
     return compared(named("direction", direction), match_length(), against=magnitude)
 
 
+@traceable
 @dataclass(frozen=True)
 class match_length(Comparison):
     """The comparison of `graft`."""

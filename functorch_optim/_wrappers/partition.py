@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .._plan.builder import Composite, PlanBuilder
 from .._plan.stage import Stage
-from .._rule.roles import Ascent, has_role
+from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._trees.leaves import Members
 from .._trees.selectors import Mask, both, check_mask, select, without
@@ -64,7 +64,7 @@ class partition(Composite):
         for (name, (_, tx)), taken in zip(self.parts.items(), places, strict=True):
             branch = builder.serial()
             for stage in builder.stages(tx, taken):
-                if has_role(stage.rule, Ascent):
+                if isinstance(stage.rule, Ascent):
                     raise ValueError(
                         f"{stage.title} cannot stand inside a partition: one second pass serves "
                         "the whole tree. Write chain(sam(mask=...), partition(...))."

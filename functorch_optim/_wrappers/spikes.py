@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._rule.fields import Count, Range, Traits
 from .._rule.numerics import norm_from, squares_by_size
+from .._rule.promise import traceable
 from .._rule.roles import Gate
 from .._rule.rule import LeafState
 from .._rule.scalars import Scalars
@@ -51,6 +52,7 @@ def skip_spikes(
     return gated(tx, check_spikes(threshold, decay=decay, patience=patience))
 
 
+@traceable
 @dataclass(frozen=True)
 class check_spikes(Gate):
     """The gate of `skip_spikes`."""

@@ -16,6 +16,7 @@ from .._step.updates import apply_updates
 from .._trees.mapping import map_leaves
 from .._trees.pairs import is_inexact
 from .._trees.structure import Tree, flatten, map_tensors
+from ._promise import check_promises
 from ._runs import AdapterRun, InPlaceRun, PureRun, Run, Unrolled, copied
 
 Start: TypeAlias = Callable[[type[Run]], Any]  # begins a new run in one of the ways
@@ -59,7 +60,8 @@ def check_transformation(
 
     1. It writes to no input.
     2. It has no hidden state: the same arguments give the same result. Drawing from torch's global
-       generator counts as hidden state, because no checkpoint of the chain holds it.
+       generator counts as hidden state, because no checkpoint of the chain holds it. A rule or a
+       schedule that is declared with `fo.traceable` keeps that promise.
     3. Its state keeps its structure, shapes and dtypes.
     4. `tx.update`, `fo.make_step` and `fo.Optimizer` give the same finite weights.
     5. In each of them, a run that is saved and loaded halfway ends bit for bit as an unbroken one.
@@ -101,6 +103,7 @@ def check_transformation(
             return way(tx, tree, compile, extras or {})
 
         with _blaming("tx.update"):
+            check_promises(tx, tree, steps)
             expected = _checked_pure_run(start(PureRun), tree, steps)
         for way, name in _WAYS.items():
             with _blaming(name):

@@ -171,7 +171,7 @@ def test_hydra_builds_classes_and_nested_chains():
         _call("adamw", rate, betas=[0.5, 0.9]),
     )
     groups = {"bias": _call("Group", bias, lr=_call("times", 2), betas=[0.1, 0.2])}
-    built = instantiate(_call("with_groups", _call("chain", *stages), groups))
+    built = instantiate(_call("with_groups", _call("chain", *stages), groups), _convert_="object")
     inner = fo.adamw(fo.linear_schedule(0.1, 0.0, 9), betas=(0.5, 0.9))
     own = fo.Group(fo.glob("*bias"), lr=fo.times(2), betas=(0.1, 0.2))
     assert built == fo.with_groups(fo.chain(fo.clip(1.0), soft_momentum(), inner), {"bias": own})

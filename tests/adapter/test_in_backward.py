@@ -208,6 +208,7 @@ def test_a_scaler_and_an_updater_that_needs_the_gradients_raise():
     [torch.mean, lambda x: x.flip(-1), lambda x: x.cumsum(-1), lambda x: x * 0 + x.numpy().max()],
 )
 def test_scalars_that_mix_the_leaves_sums_are_refused(across):
+    @fo.traceable
     class equalize(fo.Rule):
         sums, sums_per_leaf = ("squares",), True
 

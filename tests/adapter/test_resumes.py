@@ -173,6 +173,7 @@ def test_no_part_of_a_tree_rules_state_may_be_missing():
     same(snapshot(model, optimizer), before)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class learned(fo.Rule):
     theta: object
@@ -197,6 +198,7 @@ def test_a_rule_that_holds_tensors_resumes_with_the_same_ones_only(hold):
         optimizer_for(twin, 0.1, 0.3).load_state_dict(saved)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class through(fo.Rule):
     function: object

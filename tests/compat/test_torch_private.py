@@ -128,14 +128,18 @@ def test_inductor_compiles_for_symbolic_sizes_and_says_which_it_serves(from_the_
     same([*function(9000, 9000, target, target * 2), target[0]], list(torch.tensor([27e3, 3])))
 
 
-def test_shares_memory_sees_through_views_and_transforms():
-    def shares(x):
-        return torch.tensor(
-            [private.shares_memory(y, [None, x]) for y in (x.detach(), x[:1], x + 0)]
-        )
+def test_inside_vmap_and_in_forward_mode():
+    seen = []
+    x = torch.ones(1)
 
-    assert shares(torch.ones(2)).tolist() == [True, True, False]
-    assert torch.func.vmap(shares)(torch.ones(1, 2)).tolist() == [[True, True, False]]
+    def noted(x):
+        seen.append((private.inside_vmap(), private.in_forward_mode()))
+        return x.sum()
+
+    torch.func.grad(noted)(x)
+    torch.func.vmap(torch.func.grad(noted))(x)
+    torch.func.jvp(noted, (x,), (x,))
+    assert seen == [(False, False), (True, False), (False, True)]
 
 
 def test_the_wrappers_names():

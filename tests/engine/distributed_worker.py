@@ -182,6 +182,7 @@ def _a_users_elementwise_rule_runs_on_shards(folder):
 def _a_setting_may_switch_on_a_norm(folder):
     settings = types.SimpleNamespace(normalize=False)
 
+    @fo.traceable
     class late(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             return (grad / grad.norm() if settings.normalize else grad), {}

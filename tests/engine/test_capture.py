@@ -158,6 +158,7 @@ def test_sam_tells_cleared_gradients_from_accumulated_ones_by_their_writes():
     assert seen.names.count("_local_scalar_dense") == later.names.count("_local_scalar_dense") > 0
 
 
+@fo.traceable
 class branching(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return (grad if grad.sum() > 0 else -grad), {}
@@ -173,7 +174,8 @@ _COUNTING = fo.GradientTransformation(lambda params: 0, lambda u, count, params:
         (fo.chain(fo.sam(every=2), fo.adam()), 2, "decides at each step"),
         (fo.chain(_COUNTING, fo.adam()), 2, "holds 2, which a replay cannot advance"),
         (fo.chain(branching(), fo.adam()), 2, "branching reads a tensor's values"),
-        (fo.adam(lambda count: 0.1 / (1 + int(count))), 2, "reads its count as a Python number"),
+        (fo.adam(fo.traceable(lambda count: 1 / (1 + int(count)))), 2, "its count as a Python"),
+        (fo.adam(lambda count: 0.1 / (1 + count)), 2, "@fo.traceable"),
     ],
 )
 def test_a_step_that_replays_could_not_repeat_says_so(tx, warm_up, cause, capturing):

@@ -63,6 +63,7 @@ def test_torchs_fused_kernel_runs_exactly_where_describe_says(tx):
 
 
 def test_describe_quotes_the_error_that_ended_a_trace():
+    @fo.traceable
     class picky(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             if grad.device.type == "meta" or grad.shape == (2, 4):
@@ -82,6 +83,7 @@ def test_a_whole_leaf_stage_leaves_the_other_stages_on_packs():
     assert 0 < beside_the_stages_own(40) == beside_the_stages_own(4)
 
 
+@fo.traceable
 class in_python(fo.Rule):
     def init_tree_scalars(self):
         return {"seen": 0}
@@ -107,6 +109,7 @@ def test_a_scalar_hook_in_python_costs_no_new_recording(form, monkeypatch):
 
 @pytest.mark.parametrize("form", IN_PLACE_FORMS)
 def test_a_hook_may_write_to_its_own_temporaries(form):
+    @fo.traceable
     class in_place(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             doubled = grad * 2

@@ -11,6 +11,7 @@ from ..support import EAGER_FORMS, FORMS, Run, close, random_params, same, train
 PARAMS = random_params({"0.weight": (6, 8), "0.bias": (70,), "1.weight": (3, 6)}, torch.float32)
 
 
+@fo.traceable
 class preconditioned(fo.Rule):
     """Each hook has a product that autocast would take in bf16."""
 

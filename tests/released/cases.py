@@ -149,18 +149,18 @@ CHAINS = {
 }
 
 
-class odd_steps(fo.Rule):
-    """A gate, declared by its role, as the second release documents it."""
+class odd_steps(fo.Gate):
+    """It was recorded as a plain rule with a role, like the three below, and is now upgraded."""
 
-    role, gate_clock = "gate", "odd_steps"
+    gate_clock = "odd_steps"
     tree_scalars = {"calls": 0}
 
     def scalars(self, s):
         return {"calls": s.calls + 1, "open": s.calls % 2 == 0}
 
 
-class uphill_twice_in_three(fo.Rule):
-    role, scratch_keys = "ascent", ("first",)
+class uphill_twice_in_three(fo.Ascent):
+    scratch_keys = ("first",)
 
     def ascent_due(self, count):
         return count % 3 != 1
@@ -176,15 +176,13 @@ class mean_of_both(fo.Rule):
         return (grad + state["first"]) / 2, {}
 
 
-class graft(fo.Rule):
-    role = "comparison"
-
+class graft(fo.Comparison):
     def update_leaf(self, grad, state, param, s):
         return state["incoming"] * grad.norm() / state["incoming"].norm(), {}
 
 
-class on_a_grid(fo.Rule):
-    role, needs_uniform = "rounding", True
+class on_a_grid(fo.Rounding):
+    raw_param, needs_uniform = False, True
 
     def update_leaf(self, grad, state, param, s):
         return (grad * 1024 + s.uniform).floor() / 1024, {}

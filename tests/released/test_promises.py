@@ -29,6 +29,8 @@ RELEASES = ["ec0e725", "4b2f92f", "6bd563d"]
 # The only results that may differ from a release. docs/upgrading.md names each of them.
 CORRECTED_CHAINS = {"ec0e725": {"adan", "adan, scheduled and decayed", "decay before adan"}}
 
+CHANGED_CALLS = {"functorch_optim.Updater.apply"}
+
 
 @functools.cache
 def record(release):
@@ -55,8 +57,17 @@ def test_all_releases_are_recorded():
     assert [len(record(release)["chains"]) for release in RELEASES] == [92, 121, 135]
 
 
+def _is_a_plain_rules_role(name):
+    """Each rule had these two, so that it could set a role without the subclass for it."""
+    owner, _, member = name.rpartition(".")
+    base = {"ascent_due": fo.Ascent, "gate_clock": fo.Gate}.get(member)
+    return base is not None and not issubclass(pkgutil.resolve_name(owner), base)
+
+
 def test_every_call_of_the_last_release_still_binds_in_the_same_way():
     for name, then in json.loads((DATA / f"{RELEASES[-1]}.signatures.json").read_text()).items():
+        if name in CHANGED_CALLS or _is_a_plain_rules_role(name):
+            continue
         now = parameters(pkgutil.resolve_name(name))
         if then is None:
             continue

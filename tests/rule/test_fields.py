@@ -13,6 +13,7 @@ from ..support import EAGER_FORMS, Run, close, random_params, trained
 PARAMS, MATRICES = random_params(), fo.min_ndim(2)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class decayed_sgd(fo.Rule):
     lr: fo.Hyper = 0.1
@@ -43,6 +44,7 @@ def test_a_mask_may_not_take_leaves_out_of_their_only_rate(form):
 
 @pytest.mark.parametrize("form", EAGER_FORMS)
 def test_options_may_have_the_names_of_a_rate_and_a_mask(form):
+    @fo.traceable
     @dataclasses.dataclass(frozen=True)
     class descent(fo.Rule):
         lr: float = 0.25
@@ -56,6 +58,7 @@ def test_options_may_have_the_names_of_a_rate_and_a_mask(form):
 
 @pytest.mark.parametrize("form", EAGER_FORMS)
 def test_a_second_mask_reaches_the_hooks_as_a_scalar(form):
+    @fo.traceable
     @dataclasses.dataclass(frozen=True)
     class doubled(fo.Rule):
         chosen: fo.Mask
@@ -67,6 +70,7 @@ def test_a_second_mask_reaches_the_hooks_as_a_scalar(form):
     close(trained(form, fo.chain(doubled(MATRICES), fo.sgd(0.1)), PARAMS), expected)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class annotated(fo.Rule):
     share: Annotated[fo.Hyper, fo.Traits(off_at_zero=True, group_key="own_share")] = 0.5
@@ -97,6 +101,7 @@ def test_a_hook_can_read_the_next_steps_value():
 def test_traits_that_cannot_hold_are_refused_with_the_class():
     with pytest.raises(TypeError, match="for hyperparameters"):
 
+        @fo.traceable
         class on_an_option(fo.Rule):
             decay: Annotated[float, fo.Traits(zeroed_by_mask=True)]
 

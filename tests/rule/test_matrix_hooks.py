@@ -14,10 +14,9 @@ from ..support import EAGER_FORMS, close, random_params, sometimes_absent, train
 PARAMS = random_params({"a": (5, 3), "b": (5, 3), "bias": (5,), "sliced": (40, 30), "gain": ()})
 
 
-class grafted(fo.Rule):
+@fo.traceable
+class grafted(fo.Comparison):
     """The incoming update, at the length of the inner one."""
-
-    role = "comparison"
 
     def update_leaf(self, grad, state, param, s):
         return state["incoming"] * grad.norm() / (state["incoming"].norm() + 0.1), {}
@@ -63,10 +62,11 @@ def test_cautious_is_fused_and_keeps_nothing():
 def test_a_comparison_needs_its_wrapper_and_the_wrapper_a_comparison():
     with pytest.raises(ValueError, match=r"Write fo\.compared"):
         grafted().init(PARAMS)
-    with pytest.raises(ValueError, match='role = "comparison"'):
+    with pytest.raises(ValueError, match=r"takes a fo\.Comparison"):
         fo.compared(fo.trace(0.9), own.unit_norm())
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class renewed_norm(fo.Rule):
     """Divides by a norm that it renews at every third step."""

@@ -21,7 +21,7 @@ PACKAGE = pathlib.Path(inspect.getfile(fo)).parent
 SHAPES = {"0.weight": LARGE, "1.weight": (2, 70), **{f"{i}.bias": (5,) for i in range(9)}}
 RULES = {type(rule) for name in EVERYTHING for rule in rules_of(runnable(name))}
 RULES = {cls for cls in RULES if cls.__module__.startswith("functorch_optim")}
-PRIVATE = {name for name in dir(fo.Rule) if re.match("_[a-z]", name)}
+PRIVATE = {name for name in dir(fo.Rule) if re.match("_[a-z]", name)} | {"_is_traceable"}
 
 
 @functools.cache
@@ -54,7 +54,13 @@ def test_a_built_in_overrides_no_private_name_but_the_hint_for_the_order_checks(
     assert len(RULES) > 40
     for cls in RULES:
         for base in cls.__mro__[: cls.__mro__.index(fo.Rule)]:
-            assert PRIVATE & vars(base).keys() <= {"_sign", "_fields", "_is_builtin"}, base
+            assert PRIVATE & vars(base).keys() <= {
+                "_sign",
+                "_fields",
+                "_is_builtin",
+                "_formulas",
+                "_is_traceable",
+            }, base
 
 
 def test_the_core_reads_no_private_name_that_only_a_built_in_has():

@@ -18,6 +18,7 @@ def held(run, key, name):
     return run.state.get(key, {}).get(name)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class momentum_in(fo.Rule):
     dtype: torch.dtype
@@ -67,6 +68,7 @@ def test_only_large_leaves_may_have_state(form):
     close(trained(form, fo.chain(own.momentum_if_large(), fo.sgd(0.1)), params), expected)
 
 
+@fo.traceable
 class by_column(fo.Rule):
     def init_leaf(self, param):
         return {"columns": param.new_ones(param.shape[1]), "peak": param.new_zeros(())}
@@ -88,6 +90,7 @@ def test_state_without_axes_is_written_when_compiled():
 
 
 def test_init_leaf_may_read_values():
+    @fo.traceable
     class from_first_norm(fo.Rule):
         def init_leaf(self, param):
             return {"unit": torch.full_like(param, 1 + float(param.norm()))}
@@ -100,6 +103,7 @@ def test_init_leaf_may_read_values():
 
 @pytest.mark.parametrize("form", EAGER_FORMS)
 def test_init_leaf_may_draw_random_numbers(form):
+    @fo.traceable
     class projected(fo.Rule):
         def init_leaf(self, param):
             return {"signs": torch.randn_like(param)}

@@ -11,7 +11,17 @@ import functorch_optim as fo
 from functorch_optim.testing import check_transformation
 
 from .. import own_rules as own
-from ..support import COMPILED_STEP, IN_PLACE_FORMS, LARGE, Run, close, random_params, same, trained
+from ..support import (
+    COMPILED_STEP,
+    EAGER_FORMS,
+    IN_PLACE_FORMS,
+    LARGE,
+    Run,
+    close,
+    random_params,
+    same,
+    trained,
+)
 
 PARAMS = random_params({"z.weight": (5, 3), "a.bias": (70,), "large": LARGE, "gain": ()})
 # Each shape costs a whole-leaf rule one more compilation.
@@ -52,9 +62,9 @@ def test_it_keeps_the_contract_when_compiled(tx):
         (own.column_statistics(), "whole leaves (keeps 'gram' in another shape)"),
         (fo.centralize(), "whole leaves (sets elementwise = False)"),
         (own.branches_on_a_value(), "uncompiled (reads a tensor's values)"),
-        (own.reads_settings(), "uncompiled (reads 'SETTINGS', which may change)"),
+        (own.reads_settings(), "uncompiled (needs @fo.traceable on the class reads_settings)"),
         (own.langevin(), "uncompiled (draws random numbers (randn))"),
-        (own.coin(), "uncompiled (uses 'random', which may have state of its own)"),
+        (own.coin(), "uncompiled (needs @fo.traceable on the class coin)"),
         (own.heavy_ball, "whole trees, uncompiled (is a pair of plain functions)"),
     ],
 )
@@ -167,23 +177,18 @@ def test_a_global_that_switches_on_a_reduction_ends_the_packing(form, monkeypatc
     close(*[run.step(times=2).params for run in runs])
 
 
-def _calls(form, elementwise):
+@pytest.mark.parametrize("form", EAGER_FORMS)
+def test_a_rule_without_the_promise_is_called_once_for_each_leaf_and_step(form):
     calls = []
 
     class noting(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             calls.append(1)
-            return (grad * 2 if elementwise else grad - grad.mean()), {}
+            return grad * 2, {}
 
     tx = fo.chain(noting(), fo.clip_by_block_rms(1.0), fo.clip_by_global_norm(1.0), fo.sgd(0.1))
-    trained(form, tx, random_params({f"w{i}": (3,) for i in range(20)}), steps=1)
-    return len(calls)
-
-
-@pytest.mark.parametrize("form", ["step", "adapter"])
-def test_an_elementwise_rule_is_packed_and_any_other_runs_once_a_leaf(form):
-    assert _calls(form, elementwise=True) == 3  # for two sums and the step
-    assert _calls(form, elementwise=False) == 20
+    trained(form, tx, random_params({f"w{i}": (3,) for i in range(20)}), steps=3)
+    assert len(calls) == 60
 
 
 @pytest.mark.slow
@@ -195,6 +200,7 @@ def test_a_users_elementwise_rule_is_compiled_into_the_one_kernel(graphs):
 
 @pytest.mark.slow
 def test_a_hook_that_disables_the_compiler_gives_the_pure_update_when_compiled():
+    @fo.traceable
     class untraceable(fo.Rule):
         @torch.compiler.disable
         def update_leaf(self, grad, state, param, s):
@@ -205,6 +211,7 @@ def test_a_hook_that_disables_the_compiler_gives_the_pure_update_when_compiled()
 
 @pytest.mark.parametrize("form", IN_PLACE_FORMS)
 def test_a_rounding_inside_a_rule_is_kept(form):
+    @fo.traceable
     class through_bf16(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             return grad.bfloat16().to(grad.dtype), {}
@@ -215,6 +222,7 @@ def test_a_rounding_inside_a_rule_is_kept(form):
 
 @pytest.mark.parametrize("form", ["pure", "step", COMPILED_STEP])
 def test_rules_that_compare_equal_keep_their_own_values(form):
+    @fo.traceable
     @dataclasses.dataclass(frozen=True, eq=False)
     class multiply(fo.Rule):
         factor: fo.Hyper

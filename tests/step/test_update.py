@@ -260,6 +260,7 @@ def test_a_plain_function_that_raises_leaves_everything_as_it_was():
     same((run.params, run.state), before)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class swap(fo.Rule):
     """Steps by the previous weights: the pattern of writes that Inductor gets wrong if bare."""

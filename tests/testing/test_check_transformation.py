@@ -26,11 +26,13 @@ def scaled(updates, factor):
     return optree.tree_map(lambda u: u * factor, updates)
 
 
+@fo.traceable
 class writes_to_the_gradient(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad.mul_(2), {}
 
 
+@fo.traceable
 class writes_to_its_state(fo.Rule):
     def init_leaf(self, param):
         return {"total": torch.zeros_like(param)}
@@ -39,17 +41,20 @@ class writes_to_its_state(fo.Rule):
         return state["total"].add_(grad), {}
 
 
+@fo.traceable
 class writes_to_the_weights(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         param.mul_(0.99)
         return grad, {}
 
 
+@fo.traceable
 class writes_in_init(fo.Rule):
     def init_leaf(self, param):
         return {"zeros": param.zero_()}
 
 
+@fo.traceable
 class divides_by_zero(fo.Rule):
     def update_leaf(self, grad, state, param, s):
         return grad / 0, {}
@@ -97,6 +102,7 @@ def test_a_violation_is_named(tx, cause):
         check_transformation(tx)
 
 
+@fo.traceable
 class _with_formula(fo.Rule):
     formula = None
 

@@ -147,6 +147,7 @@ class shaken_tree(fo.TreeRule):
         return fo.tree.scale(-s.lr, shaken), state
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class shaken_leaf(fo.Rule):
     lr: fo.Hyper

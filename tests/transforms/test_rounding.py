@@ -114,6 +114,7 @@ def test_prodigy_raises_its_rate_as_in_float32(form, rounding):
     )
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class by_distance(fo.Rule):
     """It measures how far each leaf has come, and draws noise by the public means."""

@@ -157,6 +157,7 @@ def test_a_skipped_step_and_a_missing_gradient_leave_the_state_bit_for_bit(dtype
         same({key: run.checkpoint()["state"][key] for key in before}, before)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
 class late_copy(fo.Rule):
     """Its copy begins as zeros, and reaches a second entry only a step later."""

@@ -13,11 +13,12 @@ from ..support import EAGER_FORMS, FORMS, Run, close, random_params, torch_train
 PARAMS, RATE = random_params(), fo.linear_schedule(0.1, 0.01, 4)
 
 
+@fo.traceable
 @dataclasses.dataclass(frozen=True)
-class norm_below(fo.Rule):
+class norm_below(fo.Gate):
     limit: fo.Hyper = 100.0
 
-    role, sums = "gate", ("squares",)
+    sums = ("squares",)
 
     def measure(self, grad, state, param, s):
         return (grad * grad,)
@@ -43,10 +44,11 @@ def test_a_users_gate_keeps_the_contract():
 
 
 def test_mistakes_in_a_gate_are_named():
-    class silent(fo.Rule):
-        role = "gate"
+    @fo.traceable
+    class silent(fo.Gate):
+        pass
 
-    with pytest.raises(ValueError, match='role = "gate"'):
+    with pytest.raises(ValueError, match=r"takes a fo\.Gate"):
         fo.gated(fo.sgd(), fo.clip(1.0))
     with pytest.raises(ValueError, match="must return 'open'"):
         trained("step", fo.gated(fo.sgd(), silent()), PARAMS)

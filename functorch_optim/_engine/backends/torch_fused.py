@@ -17,7 +17,7 @@ from ..._compat.torch_private import copy_all, fused_step, is_traced
 from ..._plan.plan import Plan
 from ..._plan.stage import Stage
 from ..._rule.numerics import working_dtype
-from ..._rule.roles import Rounding, has_role
+from ..._rule.roles import Rounding
 from ..._rule.rule import Rule, options_only
 from ..._tracing.formula import Formula, formula_of
 from ..._transforms.first_order.adagrad import scale_by_rss
@@ -98,7 +98,7 @@ def fused_stages(
     route = [stage for stage in plan.route(leaf) if stage is not plan.ascent]
 
     def ends_with(rule: Rule) -> bool:
-        if not route or route[-1].inside is not None or has_role(route[-1].rule, Rounding):
+        if not route or route[-1].inside is not None or isinstance(route[-1].rule, Rounding):
             return False
         last, specs = route[-1], plan.kept(route[-1], leaf).seen
         if last.plain is not None or _hyperparameters(last.rule) != _hyperparameters(rule):

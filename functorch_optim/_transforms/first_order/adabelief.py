@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -13,6 +14,7 @@ from .adam import AdamMoments, corrected_ratio, first_moment, second_moment
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_belief(AdamMoments):
     """AdaBelief: Adam whose second moment measures how far the gradient is from its mean.

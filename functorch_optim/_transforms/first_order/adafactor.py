@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Hyper, MaskedDecay, NonNegative, Range, Size
 from ..._rule.numerics import lerp, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -19,6 +20,7 @@ NonPositive = Annotated[Hyper, Range(at_most=0)]
 AtLeastOne = Annotated[Hyper, Range(at_least=1)]
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_adafactor(Rule):
     """The step of torch's Adafactor. It is its chain's rate stage.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import NonNegative, Size
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -14,6 +15,7 @@ from ..._trees.selectors import Mask
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_rss(Rule):
     """Adagrad's direction, as in torch: the gradient over the root of its sum of squares.

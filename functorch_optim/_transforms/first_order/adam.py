@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import average_square, lerp, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -68,6 +69,7 @@ def adam_step(grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
     return corrected_ratio(m, v, s), {"exp_avg": m, "exp_avg_sq": v}
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_adam(AdamMoments):
     """Adam's direction, with torch's numerics and defaults.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -14,6 +15,7 @@ from .adam import first_moment
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_adamax(Rule):
     """Adam with a decaying maximum in place of the second moment, as in torch.

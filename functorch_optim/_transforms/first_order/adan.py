@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import NonNegative, ThreeBetas, Traits
 from ..._rule.numerics import average_square, lerp, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -17,6 +18,7 @@ from ..stages.scaling import negate_if
 from .adam import first_moment
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_adan(Rule):
     """Adaptive Nesterov momentum, from averages of the gradient and of its change `d`.
@@ -73,6 +75,7 @@ class scale_by_adan(Rule):
         return (m * s.m_weight + v * s.v_weight) / denominator, new
 
 
+@traceable
 @dataclass(frozen=True)
 class proximal_descent(Rule):
     """The step with which Adan ends: `w = (w - lr * u) / (1 + lr * weight_decay)`."""

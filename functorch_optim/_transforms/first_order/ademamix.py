@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import NonNegative, ThreeBetas
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from .adam import AdamMoments, corrected_ratio, first_moment, second_moment
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_ademamix(AdamMoments):
     """Adam with a second, much slower average of the gradients.

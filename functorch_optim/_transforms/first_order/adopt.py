@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative, Positive
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from .adam import AdamMoments, first_moment, second_moment
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_adopt(AdamMoments):
     """Momentum of the gradient over the second moment of the earlier ones, for any `b2`.

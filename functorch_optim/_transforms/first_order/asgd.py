@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import NonNegative
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -16,6 +17,7 @@ from ..stages.decay import add_decayed_weights
 from ..stages.scaling import negate_if
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_asgd(Rule):
     """The step of torch's ASGD. It is its chain's rate stage.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -14,6 +15,7 @@ from ..._trees.selectors import Mask
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_lion(Rule):
     """Lion's direction: the sign of a blend of the gradient and its average.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Decay, Fraction, NonNegative, Traits, is_number
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from ..._trees.selectors import Mask
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class trace(Rule):
     """Momentum, with the numerics of torch's SGD.
@@ -86,6 +88,7 @@ def sgd(
     return descend(direction, lr, weight_decay, mask, maximize)
 
 
+@traceable
 @dataclass(frozen=True)
 class ema(Rule):
     """Replace the updates by their moving average, as in Optax.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, MaskedDecay, NonNegative
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from ..._wrappers.chain import chain
 from ..stages.scaling import scale_by_learning_rate
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_novograd(Rule):
     """Momentum over gradients that are normalised by one second moment a leaf.

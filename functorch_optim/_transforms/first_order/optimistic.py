@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from .adam import scale_by_adam
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_optimistic_gradient(Rule):
     """Expect the update to go on changing as it has since the last step.

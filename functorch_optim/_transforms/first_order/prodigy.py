@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, Decay, MaskedDecay, NonNegative, Positive, Range, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -21,6 +22,7 @@ FirstEstimate = Annotated[float, Range(above=0)]
 _SAME_FOR_ALL = Traits(same_for_all=True)
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_prodigy(Rule):
     """AdamW that estimates its own rate `d`. It is its chain's rate stage.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -15,6 +16,7 @@ from .adam import AdamMoments, first_moment, second_moment
 from .descent import descend
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_radam(AdamMoments):
     """Adam that is plain momentum until the second moment can be trusted, as in torch.

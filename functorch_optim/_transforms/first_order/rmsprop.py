@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Fraction, NonNegative
 from ..._rule.numerics import average_square, lerp, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -16,6 +17,7 @@ from .descent import descend
 from .momentum import trace
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_rms(Rule):
     """RMSprop's direction, as in torch: `eps` is outside the root.

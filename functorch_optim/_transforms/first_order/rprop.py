@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import Hyper, NonNegative, Range
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -16,6 +17,7 @@ from ..stages.scaling import negate_if
 Etas = tuple[Annotated[Hyper, Range(above=0, below=1)], Annotated[Hyper, Range(above=1)]]
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_rprop(Rule):
     """Rprop's step, as in torch: `-sign(g) * size`. It is its chain's rate stage.

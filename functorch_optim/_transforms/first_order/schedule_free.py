@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Count, Decay, Hyper, MaskedDecay, NonNegative, Range, Traits
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -56,6 +57,7 @@ def _averaged(direction: Tensor, state: LeafState, param: Tensor, s: Scalars) ->
     return (param - z) * s.gap_weight + move * s.move_weight, {"z": z + move}
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_schedule_free(_Averaging):
     """AdamW with an average in place of a schedule, as in Optax. It is its chain's rate stage.
@@ -151,6 +153,7 @@ def schedule_free_adamw(
     return chain(step)
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_schedule_free_sgd(_Averaging):
     """SGD with an average in place of a schedule. It is its chain's rate stage.

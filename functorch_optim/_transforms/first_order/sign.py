@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._rule.fields import NonNegative
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -12,6 +13,7 @@ from ..._wrappers.chain import chain
 from ..stages.scaling import scale_by_learning_rate
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_sign(Rule):
     """Replace each element by its sign: -1, 0 or 1.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -13,6 +14,7 @@ from ..stages.scaling import negate_if, scale_by_learning_rate
 from .adam import AdamMoments, adam_step
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_sparse_adam(AdamMoments):
     """Adam's direction on the rows that a sparse gradient has. The other rows stand still.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -19,6 +20,7 @@ from .adam import scale_by_adam
 from .momentum import trace
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_trust_ratio(Rule):
     """Make each leaf's update as large as its weights, as LARS and LAMB do.

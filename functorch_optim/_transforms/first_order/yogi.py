@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative, Size
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -14,6 +15,7 @@ from ..stages.scaling import scale_by_learning_rate
 from .adam import AdamMoments, corrected_ratio, first_moment
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_yogi(AdamMoments):
     """Adam whose second moment moves by addition, and so forgets large gradients slowly.

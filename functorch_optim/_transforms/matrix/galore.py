@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, NonNegative, PositiveCount
 from ..._rule.numerics import decomposed
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -16,6 +17,7 @@ from ..first_order.descent import descend
 from .stacks import EXPERTS, init_each, update_each
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_galore(AdamMoments):
     """Adam on a low-rank projection of each matrix's gradient, which makes its moments small.

@@ -11,6 +11,7 @@ from typing_extensions import TypeAliasType
 from ..._compat.stacks import past_vmap
 from ..._rule.fields import Betas, Count, Fraction, NonNegative, PositiveCount, Range, Traits
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -78,6 +79,7 @@ class OnMatrices(Rule):
         return x.to(like.dtype).reshape(like.shape)
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_muon(OnMatrices):
     """Momentum, made nearly orthogonal by Newton-Schulz iterations.

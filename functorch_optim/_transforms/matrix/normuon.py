@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, Count, Decay, Fraction, NonNegative, PositiveCount
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -22,6 +23,7 @@ from .stacks import EXPERTS
 _EPS = 1e-10
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_row_rms(OnMatrices):
     """Even out the sizes of a matrix's rows, and keep its length. It makes NorMuon of Muon.

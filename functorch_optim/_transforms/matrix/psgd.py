@@ -10,6 +10,7 @@ from torch.linalg import vector_norm
 
 from ..._rule.fields import Count, Decay, Fraction, NonNegative, Positive, Range, Seed
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -27,6 +28,7 @@ _NOISE = 2**-11.5  # This is the root of float32's resolution.
 _MOST_STRIPS, _NARROWEST_STRIP = 4, 192
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_psgd_kron(Rule):
     """The momentum, whitened by a triangular factor for each axis. For a matrix:

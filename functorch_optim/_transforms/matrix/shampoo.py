@@ -9,6 +9,7 @@ from torch.linalg import vector_norm
 
 from ..._rule.fields import Betas, Decay, NonNegative, PositiveCount, Range
 from ..._rule.numerics import decomposed, safe_divide, scalar_dtype
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -22,6 +23,7 @@ from .stacks import EXPERTS
 Floor = Annotated[float, Range(above=0, at_most=1)]
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_shampoo(AdamMoments):
     """The momentum between inverse roots of its statistics, at Adam's length. For a matrix block:

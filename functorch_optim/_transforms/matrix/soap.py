@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._rule.fields import Betas, Count, Decay, NonNegative, PositiveCount
 from ..._rule.numerics import decomposed, scalar_dtype
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -18,6 +19,7 @@ from .kronecker import averaged_gram, bounded, multiplied, transposed
 from .stacks import EXPERTS
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_soap(AdamMoments):
     """Adam in the eigenbases of Shampoo's statistics. For a matrix:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import Count, PositiveCount, Range, Size
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 
 
+@traceable
 @dataclass(frozen=True)
 class reduce_on_plateau(Rule):
     """Multiply the updates by a scale that shrinks whenever the loss has stopped falling.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Bound, Hyper, NonNegative
 from ..._rule.numerics import safe_divide
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -17,6 +18,7 @@ from ..stages.scaling import scale_by_learning_rate
 Variant = Literal["sps", "sps+"]
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class scale_by_polyak(Rule):
     """Scale the gradient by the step size at which a linear loss would reach `f_min`.

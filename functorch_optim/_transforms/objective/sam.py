@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Count, NonNegative, PositiveCount, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.roles import Ascent
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
@@ -48,6 +49,7 @@ class _NormalizedAscent(Ascent):
         return self._stretched(self._stretched(grad, param, s), param, s) * s.rho_over_norm, {}
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class sam(_NormalizedAscent):
     """Replace the gradient `g` by the gradient at the nearby point `w + e` where the loss is high.
@@ -88,6 +90,7 @@ class sam(_NormalizedAscent):
 _BIASES = regex(r"bias[^.]*(\.original\d*)?$", optional=True)
 
 
+@traceable
 @dataclass(frozen=True)
 class asam(_NormalizedAscent):
     """Adaptive SAM as its authors have it: a floor under the weights' size, and biases unscaled.
@@ -119,6 +122,7 @@ class asam(_NormalizedAscent):
         return grad * torch.where(s.bias_mask > 0, 1.0, param.abs() + s.eta)
 
 
+@traceable
 @dataclass(frozen=True, kw_only=True)
 class gsam_ascent(sam):
     """SAM that keeps the first gradient for `gsam_descent`."""
@@ -129,6 +133,7 @@ class gsam_ascent(sam):
         return super().update_leaf(grad, state, param, s)[0], {"first_grad": grad}
 
 
+@traceable
 @dataclass(frozen=True)
 class gsam_descent(Rule):
     """Take from the second gradient a share of the first one's part at right angles to it."""

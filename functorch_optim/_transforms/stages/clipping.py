@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..._rule.fields import Bound, NonNegative, Positive, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._trees.selectors import Mask
 
 
+@traceable
 @dataclass(frozen=True)
 class clip_by_global_norm(Rule):
     """Scale all gradients so that their joint norm is at most `max_norm`.
@@ -48,6 +50,7 @@ class clip_by_global_norm(Rule):
         return grad * s.factor, {}
 
 
+@traceable
 @dataclass(frozen=True)
 class clip(Rule):
     """Clip each element to `[-max_delta, max_delta]`.
@@ -69,6 +72,7 @@ class clip(Rule):
         return torch.clamp(grad, -s.max_delta, s.max_delta), {}
 
 
+@traceable
 @dataclass(frozen=True)
 class clip_by_block_rms(Rule):
     """Limit each leaf's root mean square: `g / max(1, rms(g) / threshold)`.
@@ -100,6 +104,7 @@ class clip_by_block_rms(Rule):
         return grad * s.factor, {}
 
 
+@traceable
 @dataclass(frozen=True)
 class adaptive_grad_clip(Rule):
     """Limit each unit's gradient norm to `clipping * max(|w|, eps)`.

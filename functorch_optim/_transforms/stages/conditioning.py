@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._trees.selectors import Mask
 
 
+@traceable
 @dataclass(frozen=True)
 class centralize(Rule):
     """Subtract from each slice along axis 0 its mean. Leaves of rank 0 or 1 pass as they are.
@@ -33,6 +35,7 @@ class centralize(Rule):
         return grad - grad.mean(tuple(range(1, grad.ndim)), keepdim=True), {}
 
 
+@traceable
 @dataclass(frozen=True)
 class zero_nans(Rule):
     """Replace each NaN by 0. Infinities pass: `fo.apply_if_finite` stops both.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._plan.tree_rule import TreeRule
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._trees.mapping import map_leaves
@@ -55,6 +56,7 @@ class project(TreeRule):
         return map_leaves(lambda w, new: new - w, params, projected), state
 
 
+@traceable
 @dataclass(frozen=True)
 class keep_params_nonnegative(Rule):
     """Stop each weight at 0: `max(u, -w)`. It goes after the learning rate, and stays fused.

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ..._rule.fields import NonNegative, Traits
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._trees.selectors import Mask
 
 
+@traceable
 @dataclass(frozen=True)
 class add_decayed_weights(Rule):
     """Add a multiple of the weights: `g + weight_decay * w`.

@@ -10,10 +10,12 @@ from torch import Tensor
 from ..._precision.random_bits import scrambled, stream_of
 from ..._rule.fields import NonNegative, Seed
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 
 
+@traceable
 @dataclass(frozen=True)
 class add_noise(Rule):
     """Add Gaussian noise of variance `eta / t^gamma`, where `t` counts from 1.

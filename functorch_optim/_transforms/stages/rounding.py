@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._rule.fields import Seed, Traits
 from ..._rule.numerics import is_half, promote, rounded_at_random
+from ..._rule.promise import traceable
 from ..._rule.roles import Rounding
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
@@ -16,6 +17,7 @@ from ..._trees.selectors import Mask
 _CODES = 254  # An int8 remainder divides the spacing of the weights into so many parts.
 
 
+@traceable
 @dataclass(frozen=True)
 class stochastic_rounding(Rounding):
     """Round each new bf16 or fp16 weight up or down at random, so that small updates add up.
@@ -54,6 +56,7 @@ class stochastic_rounding(Rounding):
         return rounded_at_random(weights + grad, param.dtype, s.uniform) - weights, {}
 
 
+@traceable
 @dataclass(frozen=True)
 class compensate_rounding(Rule):
     """Keep updates that are too small for bf16 or fp16 weights, by compensated summation.

@@ -6,12 +6,14 @@ from typing import Annotated
 from torch import Tensor
 
 from ..._rule.fields import Hyper, NonNegative, Schedule, Traits, is_number
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
 from ..._schedules.base import BuiltinSchedule
 
 
+@traceable
 @dataclass(frozen=True)
 class scale(Rule):
     """Multiply by a factor: `step_size * g`.
@@ -50,6 +52,7 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     return scale(step_size_fn)
 
 
+@traceable
 @dataclass(frozen=True)
 class scale_by_learning_rate(Rule):
     """Turn a direction of ascent into a step of descent: `-lr * g`.
@@ -73,6 +76,7 @@ class scale_by_learning_rate(Rule):
         return grad * s.minus_lr, {}
 
 
+@traceable
 @dataclass(frozen=True)
 class negate_if(Rule):
     """torch's `maximize` option, with which each ready-made optimizer begins."""

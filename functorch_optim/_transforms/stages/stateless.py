@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._plan.tree_rule import TreeRule
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -26,6 +27,7 @@ def identity() -> GradientTransformation:
     return chain()
 
 
+@traceable
 @dataclass(frozen=True)
 class set_to_zero(Rule):
     """Replace the updates by zeros.

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..._rule.fields import Traits
 from ..._rule.numerics import safe_sqrt
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule
 from ..._rule.scalars import Scalars
 
 
+@traceable
 @dataclass(frozen=True)
 class track_norms(Rule):
     """Change nothing, and report each leaf's norm at this point of the chain.

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ..._rule.fields import Fraction, PositiveCount, Traits
 from ..._rule.numerics import lerp
+from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
 from ..._wrappers.chain import chain
 
 
+@traceable
 @dataclass(frozen=True)
 class average_weights(Rule):
     """Keep a moving average of the weights, and leave the updates as they are.
@@ -49,6 +51,7 @@ class average_weights(Rule):
         return torch.where(s.average_step > 0, state["average"], param)
 
 
+@traceable
 @dataclass(frozen=True)
 class sync_slow_weights(Rule):
     """The stage that `lookahead` appends."""

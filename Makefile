@@ -14,7 +14,7 @@ demo: $(VENV)/base.installed
 test: $(VENV)/dev.installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-full: $(VENV)/dev.installed
+test-full: $(VENV)/frameworks/installed
 	$(BIN)/pytest -n 2 --slow $(ARGS)
 
 test-gpu-kernels: $(VENV)/dev.installed
@@ -50,6 +50,10 @@ $(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements/$*.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(VENV)/frameworks/installed: requirements/frameworks.txt $(VENV)/dev.installed
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target $(@D) --requirement $<
 	touch $@
 
 $(VENV)-old/installed: ENDS = $(OLD_PYTHON) torch==2.11.0

@@ -1,5 +1,7 @@
 """The three tiers of tests: quick, slow, and exhaustive."""
 
+import functools
+import subprocess
 import zlib
 
 import pytest
@@ -10,12 +12,32 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive", action="store_true", help="run every case of the tests that take a sample"
     )
+    parser.addoption("--sample", type=int, help="the slow tests' sample, in place of the commit's")
+
+
+@functools.cache
+def _draw(config):
+    """The commit's hash decides, so that each commit runs another sample of the slow cases."""
+    if config.getoption("--sample") is not None:
+        return config.getoption("--sample")
+    head = subprocess.run(
+        "git rev-parse HEAD", shell=True, cwd=config.rootpath, capture_output=True
+    )
+    return zlib.crc32(head.stdout)
+
+
+def pytest_report_header(config):
+    return f"slow tests: --sample={_draw(config)}"
 
 
 def _is_outside_the_sample(item):
-    """A case's own name decides, so a new case moves no other, and each test takes other rules."""
+    """A case's own name decides, so a new case moves no other, and each test takes other rules.
+
+    The quick tier keeps its sample, because the slow tier runs the rest of those cases anyway.
+    """
     marker = item.get_closest_marker("sampled")
-    return marker is not None and zlib.crc32(item.name.encode()) % marker.args[0] != 0
+    draw = _draw(item.config) if item.get_closest_marker("slow") else 0
+    return marker is not None and (zlib.crc32(item.name.encode()) + draw) % marker.args[0] != 0
 
 
 @pytest.hookimpl(tryfirst=True)

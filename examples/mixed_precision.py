@@ -1,7 +1,5 @@
 """SAM under float16 autocast, a GradScaler and gradient accumulation, through the Updater."""
 
-from functools import partial
-
 import digits
 import torch
 from torch import Tensor
@@ -26,5 +24,5 @@ for epoch in range(EPOCHS):
     for x, y in digits.batches(epoch):
         parts = zip(x.chunk(MICRO_BATCHES), y.chunk(MICRO_BATCHES), strict=True)
         for i, part in enumerate(parts, start=1):
-            updater.apply(partial(loss_fn, *part), accumulate=i < MICRO_BATCHES)
+            updater.apply(loss_fn, *part, accumulate=i < MICRO_BATCHES)
     print(f"epoch {epoch + 1}: held-out accuracy {digits.accuracy(model, device):.1%}")

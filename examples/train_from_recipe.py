@@ -2,7 +2,6 @@
 
 import argparse
 import pathlib
-from functools import partial
 
 import digits
 import torch
@@ -33,5 +32,5 @@ def loss_fn(x: Tensor, y: Tensor) -> Tensor:
 
 for epoch in range(options.epochs):
     for x, y in digits.batches(epoch):
-        updater.apply(partial(loss_fn, x, y))
+        updater.apply(loss_fn, x, y)
     print(f"epoch {epoch + 1}: held-out accuracy {digits.accuracy(model):.1%}")

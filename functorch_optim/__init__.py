@@ -4,14 +4,13 @@ from . import optim as optim
 from . import pinned as _pinned
 from . import projections as projections
 from . import tree as tree
-from ._adapter.checkpoint import LoadReport
+from ._adapter.checkpoint.report import LoadReport
 from ._adapter.classes import optimizer_class
 from ._adapter.optimizer import Optimizer
 from ._checkpoint import public_names as _public_names
 from ._checkpoint.functional import load_state_dict, state_dict
 from ._checkpoint.migrations import modules as _former_modules
 from ._checkpoint.migrations import pickles as _former_pickles
-from ._compat import optax_keywords as _optax_keywords
 from ._derivatives.implicit import custom_fixed_point, custom_root
 from ._derivatives.linear import solve_cg, solve_gmres, solve_neumann
 from ._derivatives.minimize import minimize
@@ -311,7 +310,6 @@ __all__ = [
     "zero_nans",
 ]
 
-_optax_keywords.check_keywords_in(globals(), GradientTransformation)
 _public_names.publish(globals())
 _public_names.publish(vars(_pinned))
 _former_modules.find_former_modules()

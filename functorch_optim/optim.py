@@ -14,15 +14,17 @@ from typing import Any, ClassVar
 
 import torch
 
-from ._adapter import optimizer as _adapter
-from ._adapter.classes import own_keywords as _own_keywords
-from ._adapter.classes import with_own_arguments as _with_own_arguments
-from ._adapter.decay_placement import DECOUPLED as _DECOUPLED
-from ._adapter.groups import as_given as _as_given
-from ._adapter.groups import module_of as _module_of
+from ._adapter.classes import pop_adapter_keywords as _pop_adapter_keywords
+from ._adapter.classes import with_adapter_arguments as _with_adapter_arguments
+from ._adapter.groups.decay_placement import DECOUPLED as _DECOUPLED
+from ._adapter.groups.params import Params as _Params
+from ._adapter.groups.params import as_groups as _as_groups
+from ._adapter.groups.params import module_of as _module_of
+from ._adapter.groups.params import params_of as _params_of
+from ._adapter.groups.reader import refuse_differentiable as _refuse_differentiable
+from ._adapter.iterations import Limits as _Limits
 from ._adapter.iterations import iterate as _iterate
-from ._adapter.reader import refuse_differentiable as _refuse_differentiable
-from ._adapter.ungrouped import params_of as _params_of
+from ._adapter.optimizer import Optimizer as _Optimizer
 from ._transforms.first_order.adadelta import adadelta as _adadelta
 from ._transforms.first_order.adafactor import adafactor as _adafactor
 from ._transforms.first_order.adagrad import adagrad as _adagrad
@@ -66,7 +68,7 @@ __all__ = [
 _WITHOUT_EFFECT = ("foreach", "fused", "capturable", "differentiable")
 
 
-class _LikeTorch(_adapter.Optimizer):
+class _LikeTorch(_Optimizer):
     """Binds its arguments to the signature of torch's class, and builds the equal chain."""
 
     _signature: ClassVar[inspect.Signature]
@@ -76,16 +78,17 @@ class _LikeTorch(_adapter.Optimizer):
         super().__init_subclass__()
         if chain is not None:
             cls._signature = inspect.signature(getattr(torch.optim, cls.__name__))
-            cls._build, cls._torch_keys = staticmethod(chain), frozenset(cls._signature.parameters)
+            cls._build = staticmethod(chain)
+            cls._torch_keys = frozenset(cls._signature.parameters)
 
             def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
                 _LikeTorch.__init__(self, *args, **kwargs)
 
-            __init__.__signature__ = _with_own_arguments(cls._signature)  # type: ignore[attr-defined]
+            __init__.__signature__ = _with_adapter_arguments(cls._signature)  # type: ignore[attr-defined]
             cls.__init__ = __init__  # type: ignore[method-assign]
 
-    def __init__(self, params: _adapter.Params, *args: Any, **kwargs: Any) -> None:
-        own = _own_keywords(kwargs, self._signature)
+    def __init__(self, params: _Params, *args: Any, **kwargs: Any) -> None:
+        keywords = _pop_adapter_keywords(kwargs, self._signature)
         call = self._signature.bind(params, *args, **kwargs)
         call.apply_defaults()
         options = {key: value for key, value in call.arguments.items() if key != "params"}
@@ -93,12 +96,12 @@ class _LikeTorch(_adapter.Optimizer):
         tx = type(self)._build(**{k: v for k, v in options.items() if k not in _WITHOUT_EFFECT})
         shown = {key: options[key] for key in (*_WITHOUT_EFFECT, _DECOUPLED) if key in options}
         shown |= {_DECOUPLED: True} if isinstance(self, AdamW) else {}
-        own["module"] = _module_of(params, own.get("module"))
+        keywords["module"] = _module_of(params, keywords.get("module"))
         # If the groups got these keys later, the first step would have to plan the chain again.
         groups = [
-            shown | group if isinstance(group, dict) else group for group in _as_given(params)
+            shown | group if isinstance(group, dict) else group for group in _as_groups(params)
         ]
-        super().__init__(groups, tx, **own)
+        super().__init__(groups, tx, **keywords)
         self.defaults.update(shown | self.defaults)
 
 
@@ -171,7 +174,7 @@ class SparseAdam(_LikeTorch, torch.optim.SparseAdam, chain=_sparse_adam):
     """`torch.optim.SparseAdam`, on the chain `fo.sparse_adam`. It takes dense gradients too."""
 
 
-class AdamW8bit(_adapter.Optimizer):
+class AdamW8bit(_Optimizer):
     """AdamW with int8 state, called as bitsandbytes' and torchao's classes of this name are.
 
     It is `fo.compress_state(fo.adamw(...), torch.int8)` for the parameters with `min_8bit_size`
@@ -182,7 +185,7 @@ class AdamW8bit(_adapter.Optimizer):
 
     def __init__(
         self,
-        params: _adapter.Params,
+        params: _Params,
         lr: float | torch.Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -197,7 +200,7 @@ class AdamW8bit(_adapter.Optimizer):
         is_paged: bool = False,
         block_size: int = 256,
         bf16_stochastic_round: bool = False,
-        **own: Any,
+        **keywords: Any,
     ) -> None:
         if optim_bits not in (8, 32) or args is not None or percentile_clipping != 100:
             raise ValueError(
@@ -206,10 +209,10 @@ class AdamW8bit(_adapter.Optimizer):
             )
         adamw = _adamw(lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         tx = _compress_state(adamw, torch.int8, _min_size(min_8bit_size))
-        super().__init__(params, _chain(tx, *[_rounding()] * bf16_stochastic_round), **own)
+        super().__init__(params, _chain(tx, *[_rounding()] * bf16_stochastic_round), **keywords)
 
 
-class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
+class LBFGS(_Optimizer, torch.optim.LBFGS):
     """`torch.optim.LBFGS`, on the chain `fo.lbfgs`. A step is up to `max_iter` iterations.
 
     `max_eval` and `tolerance_change` are checked between iterations, so it may go on slightly
@@ -219,7 +222,7 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
 
     def __init__(
         self,
-        params: _adapter.Params,
+        params: _Params,
         lr: float | torch.Tensor = 1,
         max_iter: int = 20,
         max_eval: int | None = None,
@@ -230,9 +233,10 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
         *,
         compile: bool = False,
         module: torch.nn.Module | None = None,
+        replicas: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         module = _module_of(params, module)
-        groups = _as_given(params)
+        groups = _as_groups(params)
         given = _only_group(groups)
         options = {
             "max_iter": max_iter,
@@ -242,11 +246,11 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
             "history_size": history_size,
             "line_search_fn": line_search_fn,
         }
-        own: dict[str, Any] = {key: given.get(key, value) for key, value in options.items()}
-        tx = _like_torchs_lbfgs(lr, own["history_size"], own["line_search_fn"])
-        super().__init__(groups, tx, compile=compile, module=module)
-        self.defaults.update(own)
-        self.param_groups[0].update(own)
+        chosen: dict[str, Any] = {key: given.get(key, value) for key, value in options.items()}
+        tx = _like_torchs_lbfgs(lr, chosen["history_size"], chosen["line_search_fn"])
+        super().__init__(groups, tx, compile=compile, module=module, replicas=replicas)
+        self.defaults.update(chosen)
+        self.param_groups[0].update(chosen)
 
     # Subclasses of torch's class, and trainers, call private methods that read these two.
     _numel_cache = None
@@ -264,8 +268,7 @@ class LBFGS(_adapter.Optimizer, torch.optim.LBFGS):
                     f"LBFGS was built with {key}={self.defaults[key]!r}, but its param group now "
                     f"has {group[key]!r}. Build a new optimizer with that."
                 )
-        limits = ("max_iter", "max_eval", "tolerance_grad", "tolerance_change")
-        return _iterate(self, closure, *[group[key] for key in limits])
+        return _iterate(self, closure, _Limits(*[group[key] for key in _Limits._fields]))
 
 
 def _only_group(groups: list[dict[str, Any]]) -> dict[str, Any]:

@@ -46,3 +46,9 @@ def test_the_engine_and_the_adapter_know_no_particular_transformation():
         imported = {name for path in files for name in _imported(path)}
         assert "_step" in imported
         assert not imported & {"_wrappers", "_schedules", "_transforms"}
+
+
+def test_no_code_reads_bytecode_or_asks_who_called_it():
+    tricks = re.compile(r"import dis\b|currentframe|_getframe|cell_contents|inspect\.stack")
+    files = list(PACKAGE.rglob("*.py"))
+    assert files and not [path for path in files if tricks.search(path.read_text("utf-8"))]

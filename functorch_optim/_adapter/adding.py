@@ -5,68 +5,74 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._checkpoint.functional import FORMAT_VERSION
 from .._plan.plan import Plan
 from .._step.evaluation import has_eval_weights
-from .evaluation import TRAIN_MODE, in_eval_mode
-from .groups import resolve, with_names
-from .reader import GroupReader
-from .state import AdapterState
-from .ungrouped import CHAIN, VERSION, ParamGroup, UngroupedPlan, params_of
+from .groups.params import CHAIN, PER_PARAM_KEYS, VERSION, ParamGroup, params_of, with_lists
+from .groups.reader import GroupReader
+from .groups.splitting import split_groups
+from .groups.ungrouped import UngroupedPlan
+from .state.adapter import AdapterState
+from .state.evaluation import TRAIN_MODE, in_eval_mode
 
 
 def add_groups(
     optimizer: torch.optim.Optimizer, adapter: AdapterState, added: Sequence[ParamGroup]
 ) -> Plan:
     """Return a plan for at least the added parameters. If it raises, nothing is added."""
-    existing = optimizer.param_groups
-    if existing:
-        added = [with_names(group, {}, ()) for group in added]  # an iterator serves only once
+    if optimizer.param_groups:
+        added = with_lists(added)
         # Selectors look at each leaf by itself, so the cost need not grow with the existing groups.
-        # A mask that needs the whole tree raises, and so does bad input, but with no true place.
+        # A mask that needs the whole tree raises here. So does bad input, but with a wrong index.
         with contextlib.suppress(ValueError):
-            return _add_unseen(optimizer, adapter, added)
-    groups, defaults = resolve(adapter.tx, adapter.aliases(), existing, added, False)
-    groups = _checked(optimizer, adapter, groups)
-    reader = adapter.read([*existing, *groups], optimizer.state)
+            return _add_by_themselves(optimizer, adapter, added)
+    return _add_among_all(optimizer, adapter, added)
+
+
+def _add_among_all(
+    optimizer: torch.optim.Optimizer, adapter: AdapterState, added: Sequence[ParamGroup]
+) -> Plan:
+    existing = optimizer.param_groups
+    new = split_groups(adapter.tx, adapter.aliases(), existing, added, partial=False)
+    groups = _with_defaults(optimizer, adapter, new.groups)
+    every = [*existing, *groups]
+    ungrouped = UngroupedPlan(adapter.tx, every, adapter.aliases())
+    reader = GroupReader(ungrouped, every, optimizer.state, adapter.optional)
     if existing:
-        adapter.current(optimizer).check_schedules(
-            existing, adapter.shared(optimizer), adapter.shown
-        )
+        adapter.current(optimizer).schedules.check(existing, adapter.tree_scalars(optimizer))
     else:
-        optimizer.defaults.update(adapter.without_optional(defaults))
-    existing += _stamped(optimizer, adapter, reader.plan, groups)
-    adapter.adopt(reader)
-    reader.show_schedules(existing, adapter.shared(optimizer), adapter.shown)
+        optimizer.defaults.update(adapter.without_optional(new.defaults))
+    _append(optimizer, adapter, reader.plan, groups)
+    adapter.adopt(optimizer, reader)
+    reader.schedules.show(existing, adapter.tree_scalars(optimizer))
     return reader.plan
 
 
-def _add_unseen(
+def _add_by_themselves(
     optimizer: torch.optim.Optimizer, adapter: AdapterState, added: Sequence[ParamGroup]
 ) -> Plan:
     existing = optimizer.param_groups
     # One old parameter comes along, for the values that all groups must share.
-    first = {k: v[:1] if k in ("params", "param_names") else v for k, v in existing[0].items()}
-    names = adapter.names.of(params_of([first, *added]))
-    groups = _checked(optimizer, adapter, resolve(adapter.tx, names, existing, added, True)[0])
-    seen = [first, *groups]
-    reader = GroupReader(
-        UngroupedPlan(adapter.tx, seen, names, partial=True),
-        seen,
-        lambda param: False,
-        adapter.optional,
-    )
-    reader.show_schedules(seen, adapter.shared(optimizer), {})
-    existing += _stamped(optimizer, adapter, reader.plan, groups)
+    sample = dict(existing[0])
+    for key in sample.keys() & PER_PARAM_KEYS:
+        sample[key] = sample[key][:1]
+    names = adapter.names.of(params_of([sample, *added]))
+    new = split_groups(adapter.tx, names, existing, added, partial=True)
+    groups = _with_defaults(optimizer, adapter, new.groups)
+    seen = [sample, *groups]
+    ungrouped = UngroupedPlan(adapter.tx, seen, names, partial=True)
+    reader = GroupReader(ungrouped, seen, {}, adapter.optional)
+    reader.schedules.show(seen, adapter.tree_scalars(optimizer))
+    _append(optimizer, adapter, reader.plan, groups)
     return reader.plan
 
 
-def _checked(
+def _with_defaults(
     optimizer: torch.optim.Optimizer, adapter: AdapterState, groups: Sequence[ParamGroup]
 ) -> list[ParamGroup]:
-    params: list[Tensor] = params_of(groups)
+    """Check the new groups' parameters as torch does, and fill in the optimizer's defaults."""
+    params = params_of(groups)
     ids = set(map(id, params))
     if len(ids) < len(params) or not ids.isdisjoint(map(id, params_of(optimizer.param_groups))):
         raise ValueError("Some parameters appear in more than one param group.")
@@ -75,13 +81,15 @@ def _checked(
     return [adapter.without_optional({**optimizer.defaults, **group}) for group in groups]
 
 
-def _stamped(
+def _append(
     optimizer: torch.optim.Optimizer,
     adapter: AdapterState,
     plan: Plan,
     groups: Sequence[ParamGroup],
-) -> list[ParamGroup]:
+) -> None:
     stamp: dict[str, Any] = {VERSION: FORMAT_VERSION, CHAIN: adapter.signature}
     if has_eval_weights(plan):
         stamp[TRAIN_MODE] = not (optimizer.param_groups and in_eval_mode(optimizer))
-    return [{**group, **adapter.without_optional(stamp)} for group in groups]
+    stamp = adapter.without_optional(stamp)
+    optimizer.param_groups.extend([{**group, **stamp} for group in groups])
+    adapter.originals.add(groups)

@@ -7,40 +7,46 @@ from collections.abc import Callable
 from typing import Any
 
 from .._rule.transformation import GradientTransformation
-from .optimizer import Optimizer, Params
+from .groups.params import Params
+from .optimizer import Optimizer
 
 Factory = Callable[..., GradientTransformation]
-_OWN = ("params", "compile", "module", "step_in_backward")
-_GROUPS = ("replicas", "pipeline")  # These came later, so a function's own arguments win.
+_RESERVED = ("params", "compile", "module", "step_in_backward")
+_UNLESS_TAKEN = ("replicas", "pipeline")  # A function's argument of the same name wins.
 
 
 class _FromFactory(type):
     """The type of the classes that `optimizer_class` makes. pickle cannot find them by name."""
 
     def _reduced(cls: Any) -> Any:
-        made = "_factory" in vars(cls)  # and not a user's subclass
-        return (optimizer_class, (cls._factory,)) if made else cls.__qualname__
+        is_users_subclass = "_factory" not in vars(cls)
+        return cls.__qualname__ if is_users_subclass else (optimizer_class, (cls._factory,))
 
 
 copyreg.pickle(_FromFactory, _FromFactory._reduced)
 
 
-def with_own_arguments(signature: inspect.Signature) -> inspect.Signature:
+def with_adapter_arguments(signature: inspect.Signature) -> inspect.Signature:
     """The signature of an `__init__`: `params`, these arguments, and those of `Optimizer`."""
-    own, given = inspect.signature(Optimizer.__init__).parameters, signature.parameters.values()
-    named = [p for p in given if p.kind != p.VAR_KEYWORD and p.name not in ("self", *_OWN)]
-    rest = [p for p in given if p.kind == p.VAR_KEYWORD]
-    keywords = [own[name] for name in _own_names(signature)[1:]]
-    return inspect.Signature([own["self"], own["params"], *named, *keywords, *rest])
+    of_adapter = inspect.signature(Optimizer.__init__).parameters
+    named = []
+    catch_all = []
+    for parameter in signature.parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            catch_all.append(parameter)
+        elif parameter.name not in ("self", *_RESERVED):
+            named.append(parameter)
+    named += [of_adapter[name] for name in _adapter_names(signature) if name != "params"]
+    return inspect.Signature([of_adapter["self"], of_adapter["params"], *named, *catch_all])
 
 
-def _own_names(signature: inspect.Signature) -> list[str]:
-    return [*_OWN, *[name for name in _GROUPS if name not in signature.parameters]]
-
-
-def own_keywords(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+def pop_adapter_keywords(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
     """Take those of `Optimizer` out of a call's keywords."""
-    return {name: kwargs.pop(name) for name in _own_names(signature) if name in kwargs}
+    return {name: kwargs.pop(name) for name in _adapter_names(signature) if name in kwargs}
+
+
+def _adapter_names(signature: inspect.Signature) -> list[str]:
+    return [*_RESERVED, *[name for name in _UNLESS_TAKEN if name not in signature.parameters]]
 
 
 @functools.cache
@@ -68,16 +74,16 @@ def optimizer_class(factory: Factory) -> Callable[..., Optimizer]:
             "Pass fo.adamw itself, and not fo.adamw()."
         )
     signature = inspect.signature(factory)
-    if taken := [name for name in _OWN if name in signature.parameters]:
+    if taken := [name for name in _RESERVED if name in signature.parameters]:
         raise ValueError(
             f"The class has an argument {taken[0]!r} of its own. Rename the function's."
         )
 
     def __init__(self: Optimizer, params: Params, *args: Any, **kwargs: Any) -> None:
-        own = own_keywords(kwargs, signature)
-        Optimizer.__init__(self, params, factory(*args, **kwargs), **own)
+        keywords = pop_adapter_keywords(kwargs, signature)
+        Optimizer.__init__(self, params, factory(*args, **kwargs), **keywords)
 
-    __init__.__signature__ = with_own_arguments(signature)  # type: ignore[attr-defined]
+    __init__.__signature__ = with_adapter_arguments(signature)  # type: ignore[attr-defined]
     words = getattr(factory, "__name__", "chain").strip("<>").split("_")
     namespace = {
         "__init__": __init__,

@@ -1,5 +1,6 @@
 """Stepping each parameter during the backward pass, and freeing its gradient."""
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,11 +21,11 @@ from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
 from .._trees.shards import has_other_ranks
-from .evaluation import require_train_mode
-from .ranks import mixes_leaves
-from .reader import Source
-from .state import AdapterState
-from .ungrouped import params_of
+from .agreement import why_leaves_mix
+from .groups.params import params_of
+from .groups.values import Source
+from .state.adapter import AdapterState
+from .state.evaluation import require_train_mode
 
 # Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
@@ -42,9 +43,7 @@ def _why_not(stage: Stage) -> str | None:
         return "needs all gradients before it moves a weight"
     if rule.sums and not rule.sums_per_leaf:
         return "sums over all parameters, which needs all gradients first"
-    if mixes_leaves(stage):
-        return "may work out its scalars from those of several leaves"
-    return None
+    return why_leaves_mix(stage)
 
 
 def check_chain(tx: GradientTransformation, pipeline: object) -> None:
@@ -92,6 +91,24 @@ def _remove(handles: list[RemovableHandle]) -> None:
         handles.pop().remove()
 
 
+@dataclasses.dataclass
+class _Bucket:
+    """Parameters whose gradients are complete, and wait to be stepped together."""
+
+    params: list[Tensor] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+    def add(self, param: Tensor) -> None:
+        self.params.append(param)
+        self.size += param.numel()
+
+    def take_all(self) -> list[Tensor]:
+        params = self.params
+        self.params = []
+        self.size = 0
+        return params
+
+
 class BackwardSteps:
     """One optimizer's hooks, and how far its present step has come. The hooks go when it does.
 
@@ -99,10 +116,11 @@ class BackwardSteps:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, adapter: AdapterState) -> None:
-        self._optimizer, self._adapter = weakref.ref(optimizer), adapter
+        self._optimizer = weakref.ref(optimizer)
+        self._adapter = adapter
         self._handles: list[RemovableHandle] = []
         self._hooked: list[int] = []
-        self._bucket = 0
+        self._bucket_size = 0
         self._lock = threading.RLock()  # Each GPU has a thread of its own in a backward pass.
         # For each newer optimizer, the identities of its parameters.
         self._newer = weakref.WeakKeyDictionary[AdapterState, set[int]]()
@@ -116,8 +134,8 @@ class BackwardSteps:
         self._arrived: set[int] = set()
         self._stepped: set[int] = set()
         # Small parameters wait by themselves, because a call for one takes its whole pack.
-        self._waiting: tuple[list[Tensor], list[Tensor]] = [], []
-        self._waiting_values = [0, 0]
+        self._small = _Bucket()
+        self._large = _Bucket()
         self._settings: dict[Source, Any] = {}
         # The callbacks that backward passes have yet to run. A pass that raises drops its own.
         self._endings: list[weakref.ref[Callable[[], None]]] = []
@@ -143,7 +161,7 @@ class BackwardSteps:
 
         self._handles += [p.register_post_accumulate_grad_hook(arrive) for p in params]  # type: ignore[no-untyped-call]
         self._hooked = list(map(id, params))
-        self._bucket = sum(param.numel() for param in params) // BUCKETS
+        self._bucket_size = sum(param.numel() for param in params) // BUCKETS
 
     @property
     def _was_interrupted(self) -> bool:
@@ -159,13 +177,14 @@ class BackwardSteps:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _arrive(self, param: Tensor) -> None:
         optimizer = self._optimizer()
-        if optimizer is None or any(id(param) in own for own in self._newer.values()):
+        if optimizer is None or any(id(param) in ids for ids in self._newer.values()):
             return
         with self._lock:
             if self._was_interrupted:  # The loop has skipped that batch.
                 self.forget()
             if id(param) in self._arrived:
-                param.grad = None if id(param) in self._stepped else param.grad
+                if id(param) in self._stepped:
+                    param.grad = None
                 raise ValueError(
                     "With step_in_backward, a parameter got a second gradient before step(). To "
                     "accumulate, wrap the chain in fo.multi_steps and call step() after each "
@@ -176,38 +195,35 @@ class BackwardSteps:
                 require_train_mode(optimizer)
                 check_averaged([p for p in params_of(optimizer.param_groups) if p.requires_grad])
             self._arrived.add(id(param))
-            if not any(self._waiting):
+            if not (self._small.params or self._large.params):
                 self._step_at_the_end()
-            is_small = param.numel() < PACK_BELOW
-            self._waiting[is_small].append(param)
-            self._waiting_values[is_small] += param.numel()
-            if self._waiting_values[is_small] >= self._bucket:
-                self._step_the_waiting([is_small])
+            bucket = self._small if param.numel() < PACK_BELOW else self._large
+            bucket.add(param)
+            if bucket.size >= self._bucket_size:
+                self._step(bucket.take_all())
 
     def _step_at_the_end(self) -> None:
         def ending() -> None:
-            self._step_the_waiting()
-            self._endings = [other for other in self._endings if other is not own]
+            with self._lock:
+                self._step(self._large.take_all() + self._small.take_all())
+            self._endings = [other for other in self._endings if other is not reference]
 
-        self._endings.append(own := weakref.ref(ending))
+        reference = weakref.ref(ending)
+        self._endings.append(reference)
         after_backward(ending)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step_the_waiting(self, queues: Sequence[int] = (0, 1)) -> None:
+    def _step(self, params: Sequence[Tensor]) -> None:
         optimizer = self._optimizer()
-        with self._lock:
-            params = [param for queue in queues for param in self._waiting[queue]]
-            for queue in queues:
-                self._waiting[queue].clear()
-                self._waiting_values[queue] = 0
-            if params and optimizer is not None:
-                chosen = set(map(id, params))
-                flags = [id(param) in chosen for param in params_of(optimizer.param_groups)]
-                self._settings = self._settings or self._adapter.current(optimizer).settings()
-                self._adapter.step(optimizer, {}, partial=PartialStep(flags, is_last=False))
-                self._stepped |= chosen
-                for param in params:
-                    param.grad = None
+        if not params or optimizer is None:
+            return
+        chosen = set(map(id, params))
+        flags = [id(param) in chosen for param in params_of(optimizer.param_groups)]
+        self._settings = self._settings or self._adapter.current(optimizer).settings()
+        self._adapter.step(optimizer, {}, partial=PartialStep(flags, is_last=False))
+        self._stepped |= chosen
+        for param in params:
+            param.grad = None
 
     def finish(self, optimizer: torch.optim.Optimizer) -> None:
         """Step the parameters that no backward pass has, and advance the whole tree's state."""

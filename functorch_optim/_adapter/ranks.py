@@ -1,33 +1,106 @@
-"""Checking `replicas=` and `pipeline=`, so that all ranks refuse what one of them must."""
+"""What an optimizer knows of the other ranks, and what it must be told."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._engine.distributed.owners import Ranks, sharded_again
+from .._engine.distributed.sharding import mean_across_ranks
 from .._plan.plan import Plan
 from .._plan.stage import Stage
-from .._rule.roles import Ascent
-from .._rule.rule import options_only
-from .._tracing.formula import formula_of
-from .._trees.names import aliases_in
-from .._trees.shards import first_position, in_process_group, local
-from .ungrouped import UNNAMED, Names, ParamGroup, params_of, with_shapes
+from .._trees.leaves import is_dtensor
+from .._trees.shards import has_other_ranks, in_process_group
+from .groups.params import params_of
+
+_REPLICAS = (
+    "replicas=, the process group whose ranks hold these same parameters. That is "
+    "torch.distributed.group.WORLD under DDP, or a group of one if this rank trains by itself."
+)
 
 
-def ranks_of(replicas: Any, pipeline: Any) -> Ranks:
+class Peers(NamedTuple):
+    """The other ranks, as the arguments `replicas=` and `pipeline=` describe them."""
+
+    ranks: Ranks = Ranks(takes_owned_state=True)
+    are_declared: bool = False  # It is true with either argument, even for a group of one rank.
+
+    def check(self, plan: Plan, params: Sequence[Tensor], module: nn.Module | None) -> None:
+        """Raise if a stage's result depends on what the other ranks hold, and nothing says."""
+        stage = plan.reads_loss or next(filter(spans_the_tree, plan.stages), None)
+        if stage is None or self.are_declared or not has_other_ranks():
+            return
+        are_sharded = [is_dtensor(param) for param in params if param.requires_grad]
+        if all(are_sharded):
+            return
+        if plan.reads_loss and not any(are_sharded) and ddp_in(module) is None:
+            raise ValueError(
+                f"{stage.title} reads the loss, and each rank has its own, so replicas would part. "
+                "Give the optimizer the DistributedDataParallel model, as params or as module=. "
+                f"Or pass {_REPLICAS}"
+            )
+        problem = f"{stage.title} works on all parameters together, and there are several ranks."
+        if module is None:
+            raise ValueError(
+                f"{problem} To show that this rank has them all, give the optimizer the model, as "
+                f"params or as module=. Or pass {_REPLICAS} ZeroRedundancyOptimizer shows each "
+                "rank only some parameters: use DDP or FSDP2 in its place."
+            )
+        shown = set(params)
+        for name, param in module.named_parameters():
+            if param.requires_grad and param not in shown:
+                raise ValueError(
+                    f"{problem} This rank's optimizer lacks {name!r}. Under "
+                    "ZeroRedundancyOptimizer the result would be wrong: use DDP or FSDP2. If the "
+                    f"optimizer is meant for a part of the model, pass {_REPLICAS}"
+                )
+
+    def mean(self, loss: Tensor, params: Sequence[Tensor], module: nn.Module | None) -> Tensor:
+        """Ranks that average their gradients must decide by one loss."""
+        if not has_other_ranks():
+            return loss
+        if (ddp := ddp_in(module)) is not None:
+            return mean_across_ranks(loss, [ddp.process_group])
+        groups = [] if self.ranks.replicas is None else [self.ranks.replicas]
+        sharded: Any = next(filter(is_dtensor, params), None)
+        if sharded is None:
+            return mean_across_ranks(loss, groups)
+        mesh = sharded.device_mesh
+        groups += mesh.get_all_groups()
+        return mean_across_ranks(loss.to(mesh.device_type), groups).to(loss.device)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other rank has a share in this one's training."""
+        names_no_others = self.ranks.replicas is None and self.ranks.pipeline is None
+        return not has_other_ranks() or (self.are_declared and names_no_others)
+
+
+def spans_the_tree(stage: Stage) -> bool:
+    """Plain functions take whole trees, so they may sum over them."""
+    return stage.plain is not None or bool(stage.rule.sums and not stage.rule.sums_per_leaf)
+
+
+def ddp_in(module: nn.Module | None) -> DistributedDataParallel | None:
+    """`torch.compile` may have wrapped it."""
+    children = () if module is None else module.modules()
+    return next((child for child in children if isinstance(child, DistributedDataParallel)), None)
+
+
+def peers_of(replicas: Any, pipeline: Any) -> Peers:
     ranks = Ranks(_group("replicas", replicas), _group("pipeline", pipeline), True)
     if ranks.replicas is not None and ranks.pipeline is not None:
-        first, second = (set(dist.get_process_group_ranks(group)) for group in ranks[:2])
-        if len(first & second) > 1:
+        in_both = set(dist.get_process_group_ranks(ranks.replicas))
+        in_both &= set(dist.get_process_group_ranks(ranks.pipeline))
+        if len(in_both) > 1:
             raise ValueError(
-                f"The ranks {sorted(first & second)} are in both replicas= and pipeline=, but "
+                f"The ranks {sorted(in_both)} are in both replicas= and pipeline=, but "
                 "cannot hold both the same and other parameters. Pass two axes of one mesh."
             )
-    return ranks
+    return Peers(ranks, are_declared=replicas is not None or pipeline is not None)
 
 
 def _group(name: str, given: Any) -> Any:
@@ -44,109 +117,21 @@ def _group(name: str, given: Any) -> Any:
     return given if dist.get_world_size(given) > 1 else None
 
 
-def held_elsewhere(group: Any, module: nn.Module | None, groups: Sequence[ParamGroup]) -> Names:
-    """The other ranks' named parameters, so that patterns and layer decay see the whole model."""
-    named = {
-        param: [name]
-        for own in groups
-        for name, param in zip(own.get("param_names", ()), own["params"], strict=False)
-        if not name.startswith(UNNAMED)
-    } | aliases_in(module)
-    mine = {names[0]: (names, with_shapes([param])[0].shape) for param, names in named.items()}
-    found: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(found, mine, group)
-    others = {key: own for theirs in found for key, own in theirs.items() if key not in mine}
-    return {torch.empty(shape, device="meta"): names for names, shape in others.values() if mine}
-
-
-def planned_together(
-    optimizer: torch.optim.Optimizer, ranks: Ranks, make_plan: Callable[[], Plan]
-) -> Plan:
-    """The plan, once all ranks of both groups have made theirs, and these fit one another."""
-    if ranks.replicas is None and ranks.pipeline is None:
-        return make_plan()
-    plan, problem = None, None
-    try:
-        plan = make_plan()
-        if ranks.pipeline is not None:
-            _check_pipeline(plan.stages, params_of(optimizer.param_groups))
-    except ValueError as error:
-        problem = f"On rank {dist.get_rank()}: {error}"
-    holdings = plan and _holdings(plan, with_shapes(params_of(optimizer.param_groups)))
-    for group, facts, mismatch in (
-        (ranks.replicas, holdings, "replicas= needs the same chain and the same weights or shards"),
-        (ranks.pipeline, plan and _sums(plan), "pipeline= needs the same sums in the same order"),
-    ):
-        if group is not None:
-            found: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(found, (problem, facts), group)
-            problem = next((own for own, _ in found if own), None)
-            problem = problem or _difference(mismatch, [own for _, own in found], group)
-    if problem is not None:
-        raise ValueError(problem)
-    assert plan is not None
-    return plan
-
-
-def _check_pipeline(stages: Sequence[Stage], params: Sequence[Tensor]) -> None:
-    if not any(param.requires_grad for param in params):
+def refuse_private_replicas(plan: Plan) -> None:
+    if plan.takes_examples is not None and has_other_ranks():
         raise ValueError(
-            "no parameter requires a gradient. Build no optimizer on this rank, and give the "
-            "others a pipeline= group without it."
+            f"{plan.takes_examples.title} does not work with DDP: nothing averages per-example "
+            "gradients across ranks, so the replicas would part. Use one process. If the ranks "
+            "are independent, or you gather the examples yourself, use fo.make_step."
         )
-    for stage in stages:
-        if stage.plain is not None:
-            reason = f"is a {stage.plain.description}, which would see only this rank's parameters"
-        elif stage.rule.needs_value:
-            reason = "reads the loss, which only the last rank has"
-        elif mixes_leaves(stage):
-            reason = "may work out its scalars from those of several leaves, and not from `sums`"
-        else:
-            continue
-        raise ValueError(
-            f"pipeline= adds up the sums of rules, but {stage.title} {reason}. Drop it."
-        )
-
-
-def mixes_leaves(stage: Stage) -> bool:
-    rule = stage.rule
-    has_values_by_leaf = rule.sums or rule.leaf_scalars or not rule.needs_grad
-    return bool(has_values_by_leaf) and formula_of(options_only(rule)).mixes_leaves()
-
-
-def _holdings(plan: Plan, params: Sequence[Tensor]) -> list[str]:
-    facts = [stage.title for stage in plan.stages]
-    for name, param, frozen in zip(plan.leaves.names, params, plan.frozen, strict=False):
-        if not frozen:
-            shape, first = tuple(local(param).shape), first_position(param)
-            facts.append(f"{name!r} as {param.dtype} of shape {shape}, from element {first} on")
-    return facts
-
-
-def _sums(plan: Plan) -> list[str]:
-    return [
-        stage.title
-        for stage in plan.stages
-        if (stage.rule.sums and not stage.rule.sums_per_leaf) or isinstance(stage.rule, Ascent)
-    ]
-
-
-def _difference(needed: str, facts: list[list[str]], group: Any) -> str | None:
-    ranks = dist.get_process_group_ranks(group)
-    for rank, own in zip(ranks, facts, strict=True):
-        for first, other in zip([*facts[0], "no more"], [*own, "no more"], strict=False):
-            if first != other:
-                return (
-                    f"{needed} on all its ranks, but rank {ranks[0]} has {first} where rank {rank} "
-                    f"has {other}. Check the group, and build the optimizer alike on each rank."
-                )
-    return None
 
 
 def shard_owned_state(optimizer: torch.optim.Optimizer) -> None:
     """Fetch the state that stays with its owners. The next step takes it back to them."""
-    for param in params_of(optimizer.param_groups) if in_process_group() else ():
+    if not in_process_group():
+        return
+    for param in params_of(optimizer.param_groups):
         entry = optimizer.state.get(param, {})
-        for key, value in list(dict.items(entry)):
+        for key, value in list(entry.items()):
             if (sharded := sharded_again(value, param)) is not value:
                 entry[key] = sharded

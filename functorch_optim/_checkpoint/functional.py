@@ -13,12 +13,12 @@ from .._plan.stage import COUNT, Stage
 from .._rule.roles import Rounding
 from .._rule.transformation import GradientTransformation, State
 from .._tracing.specs import has_leaf_state
-from .._trees.leaves import Leaves, leaves_of
+from .._trees.leaves import leaves_of
 from .._trees.messages import difference
 from .._trees.structure import Path, Tree, flatten
 from .matching import continued_clocks, matching_keys, orphaned_tree_keys
-from .migrations.chains import former_signatures
-from .regrouped import outdated_keys, regrouped_leaves, warn_of_restarts
+from .migrations.chains import former_signatures, naming_changed_defaults
+from .migrations.states import saved_keys, saved_names
 
 FORMAT_VERSION = 1
 # The stages that a ready-made chain may hold disabled. The format does not say whether they were.
@@ -86,7 +86,8 @@ def check_shape(what: str, saved: Any, wanted: torch.Size) -> None:
         found = f"shape {tuple(saved.shape)}" if isinstance(saved, Tensor) else repr(saved)
         raise ValueError(
             f"{what} has {found}, where shape {tuple(wanted)} is needed. "
-            "It belongs to another model."
+            "It belongs to another model, or to a chain with other arguments. Build those that "
+            "saved it, or pass strict=False to keep what matches."
         )
 
 
@@ -142,16 +143,18 @@ def load_state_dict(
     for key, first in zip(keys, firsts, strict=True) if plan.plain else ():
         if key in saved and isinstance(first, Tensor):
             saved[key] = in_format_of(saved[key], first)
-    if named.numbered and saved.keys() != set(keys):  # saved with namedtuples' fields by position
-        numbers = dict(zip(named.names, named.numbered, strict=True))
-        old = [_key((*p[:-1], *[numbers.get(n, n) for n in p[-1:]])) for p in flat.numbered_paths]
-        keys = max(keys, old, key=lambda spelled: len(saved.keys() & spelled))
-    if strict and saved.keys() != set(keys):
-        saved = _with_restarts(plan, saved, dict(zip(keys, firsts, strict=True)))
+    keys = saved_keys(named, flat.numbered_paths, saved)
     if not strict:
         saved = dict(zip(keys, firsts, strict=True)) | _matching(plan, saved, keys, firsts)
+    with naming_changed_defaults(named):
+        return flat.structure.unflatten(_copied(saved, keys, firsts))
+
+
+def _copied(saved: Mapping[str, Any], keys: list[str], firsts: list[Any]) -> list[Any]:
+    """The saved value of each key, in the form of its first value."""
     if saved.keys() != set(keys):
-        missing, extra = [k for k in keys if k not in saved], sorted(saved.keys() - set(keys))
+        missing = [key for key in keys if key not in saved]
+        extra = sorted(saved.keys() - set(keys))
         raise ValueError(
             f"The checkpoint is of another model or chain: {difference(missing, extra, 'it')}. "
             "To keep what matches, pass strict=False."
@@ -163,7 +166,7 @@ def load_state_dict(
             if key == COUNT or (key.startswith("step/") and not first.is_floating_point()):
                 check_count(f"The checkpoint's {key!r}", leaves[i])
             leaves[i] = torch.empty_like(first).copy_(leaves[i].detach())
-    return flat.structure.unflatten(leaves)
+    return leaves
 
 
 def _by_leaf(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -174,34 +177,13 @@ def _by_leaf(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return by_leaf
 
 
-def _saved_names(leaves: Leaves, by_leaf: Mapping[str, Any]) -> list[str]:
-    pairs = zip(leaves.names, leaves.numbered or leaves.names, strict=True)
-    return [name if name in by_leaf else numbered for name, numbered in pairs]
-
-
 def _in_own_formats(plan: Plan, saved: Mapping[str, Any]) -> dict[str, Any]:
     by_leaf, saved = _by_leaf(saved), dict(saved)
-    for i, name in enumerate(_saved_names(plan.leaves, by_leaf)):
+    for i, name in enumerate(saved_names(plan.leaves, by_leaf)):
         own = by_leaf.get(name, {})
         for key in own:
             saved.pop(f"{key}/{name}", None)
         saved |= {f"{key}/{name}": value for key, value in plan.in_own_formats(i, own).items()}
-    return saved
-
-
-def _with_restarts(
-    plan: Plan, saved: Mapping[str, Any], firsts: Mapping[str, Any]
-) -> dict[str, Any]:
-    by_leaf, saved, restarted = _by_leaf(saved), dict(saved), []
-    for i in sorted(regrouped_leaves(plan.leaves)):
-        name = plan.leaves.names[i]
-        if outdated := outdated_keys(plan, i, by_leaf.get(name, {})):
-            restarted.append(name)
-            for key in outdated:
-                del saved[f"{key}/{name}"]
-            for key in plan.leaf_specs(i):
-                saved.setdefault(f"{key}/{name}", firsts[f"{key}/{name}"])
-    warn_of_restarts(restarted)
     return saved
 
 
@@ -210,7 +192,7 @@ def _matching(
 ) -> dict[str, Any]:
     """The saved values that a changed chain or model can go on from."""
     of_leaves, kept, by_leaf, held = set[str](), dict[str, Any](), _by_leaf(saved), []
-    for i, name in enumerate(_saved_names(plan.leaves, by_leaf)):
+    for i, name in enumerate(saved_names(plan.leaves, by_leaf)):
         own = by_leaf.get(name, {})
         held.append({key: own[key] for key in matching_keys(plan, i, own)})
         kept |= {f"{key}/{name}": value for key, value in held[-1].items()}

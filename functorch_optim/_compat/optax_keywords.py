@@ -2,8 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # For each keyword of Optax, ours that may stand for it. The last that a function has counts.
 _OURS = {
@@ -19,37 +22,32 @@ _OURS = {
 }
 
 
-def naming_our_keywords(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """The function, with a check in front if Optax has another name for one of its arguments."""
-    own = inspect.signature(function).parameters
-    fixes = {
-        theirs: f"{ours}={_example(own[ours])}"
-        for theirs, choices in _OURS.items()
-        for ours in choices
-        if ours in own and theirs not in own
-    }
+def naming_our_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates a function that takes an argument for which Optax has another name."""
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        for keyword in kwargs:
-            if keyword in fixes:
-                raise TypeError(f"{name} takes {fixes[keyword]} in place of Optax's {keyword}=.")
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        refuse_optax_keywords(function, kwargs, accepted)
         return function(*args, **kwargs)
 
-    return checked if fixes else function
+    accepted = tuple(inspect.signature(function).parameters)
+    return checked
 
 
-def _example(parameter: inspect.Parameter) -> str:
-    if parameter.name != "betas":
+def refuse_optax_keywords(called: Any, given: Iterable[str], accepted: Iterable[str]) -> None:
+    """Raise if a function or a class was given Optax's name for one of its arguments."""
+    for keyword in given:
+        if keyword in _OURS and keyword not in accepted:
+            for ours in reversed(_OURS[keyword]):
+                if ours in accepted:
+                    raise TypeError(
+                        f"{called.__name__} takes {ours}={_example(called, ours)} in place of "
+                        f"Optax's {keyword}=."
+                    )
+
+
+def _example(called: Any, name: str) -> str:
+    if name != "betas":
         return ""
-    return "(b1, b2, b3)" if str(parameter.annotation) == "ThreeBetas" else "(b1, b2)"
-
-
-def check_keywords_in(namespace: dict[str, Any], transformation: type) -> None:
-    """Do that for a module's public transformations, and for the functions that build one."""
-    for name in namespace["__all__"]:
-        value: Any = namespace[name]
-        if inspect.isfunction(value) and value.__annotations__.get("return") is transformation:
-            namespace[name] = naming_our_keywords(value, name)
-        elif transformation in getattr(value, "__mro__", ())[1:] and "__init__" in vars(value):
-            value.__init__ = naming_our_keywords(value.__init__, name)
+    has_three = "ThreeBetas" in str(inspect.signature(called))
+    return "(b1, b2, b3)" if has_three else "(b1, b2)"

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._adapter.replay import RandomState
+from .._adapter.closures.replay import RandomState
 from .._compat.any_member import in_any_member
 from .._compat.autocast import autocast_as_now
 from .._compat.torch_private import forward_levels

@@ -82,6 +82,11 @@ class Engine:
     def layout(self) -> Layout:
         return self._executor.layout
 
+    @property
+    def called(self) -> Mapping[Any, Tensor]:
+        """What the schedules that run as Python gave in the last step, under `Row.sample`."""
+        return self._executor.hypers.called
+
     def holds(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> bool:
         """Whether these are the tensors of the last `bind`."""
         return self.storage.holds(params, state)

@@ -31,7 +31,7 @@ class HyperVector:
         self._table = plan.table
         self._device = plan.device
         self.schedules = schedules = _schedule_formulas(plan)
-        self._called: dict[Hashable, Tensor] = {}  # What Python's schedules gave in this step.
+        self.called: dict[Hashable, Tensor] = {}  # What Python's schedules gave in this step.
         self.traced = {
             i: schedules[id(value.given)]
             for i, (value, *_) in enumerate(plan.table.rows)
@@ -68,7 +68,7 @@ class HyperVector:
 
     def begin_step(self) -> None:
         """A schedule is called once a step, even if SAM or a backward pass asks for it again."""
-        self._called = {}
+        self.called = {}
 
     def current(self, counts: Mapping[str, Tensor]) -> Tensor:
         """Every row at this step, but those of the traced schedules."""
@@ -103,12 +103,12 @@ class HyperVector:
             count = counts.get(row.clock)
             if i in self.traced:
                 sample = row.value._replace(given=self.traced[i]).unscaled(count, self._device)
-            elif row.sample in self._called:
-                sample = self._called[row.sample]
+            elif row.sample in self.called:
+                sample = self.called[row.sample]
             else:
                 sample = row.value.unscaled(count, self._device)
                 if row.value.scheduled:
-                    self._called[row.sample] = sample
+                    self.called[row.sample] = sample
             samples[row.sample] = sample
         return samples
 

@@ -12,6 +12,7 @@ from .._rule.transformation import GradientTransformation
 from .._trees.leaves import Leaves, Members
 from .._trees.pairs import is_inexact
 from .._trees.selectors import Mask, Selector, both, select, without
+from .._trees.structure import is_tree
 from .stage import Stage
 from .values import PerLeaf, as_option, can_be_saved, flags, per_leaf
 
@@ -40,6 +41,7 @@ class PlanBuilder:
         # For each set of groups or parts: the values that each name sets.
         self.declared: list[dict[str, dict[str, Any]]] = []
         self.unclaimed: list[int] = []  # leaves that no part takes, which must end up frozen
+        self.tells_leaves_apart = False  # It is true once a mask or a tree of values is used.
         self._serial = 0
         self._selected: dict[Selector, Members] = {}
 
@@ -57,6 +59,9 @@ class PlanBuilder:
         values: dict[str, PerLeaf] = {}
         for key, field in rule._fields.items():
             given, where = getattr(rule, key), f"{name}: {key}"
+            if field.is_hyperparameter:
+                items = given if field.items else [given]
+                self.tells_leaves_apart |= any([is_tree(item) for item in items])
             if field.is_hyperparameter and field.items:
                 for i, item in enumerate(field.items):
                     values[f"{key}.{i}"] = per_leaf(where, given[i], item, leaves)
@@ -67,13 +72,13 @@ class PlanBuilder:
             elif key in rule.leaf_options:
                 if isinstance(given, Selector):
                     given._warn_of_doubts(leaves, within)
-                if chosen := both(within, self._select(given)):
+                if chosen := both(within, self.select(given)):
                     values[key] = as_option(chosen, len(leaves.names))
             elif key != "mask":
-                values[key] = flags(both(within, self._select(given)), len(leaves.names))
+                values[key] = flags(both(within, self.select(given)), len(leaves.names))
         members, mask = within, getattr(rule, "mask", None)
         if mask is not None:
-            chosen = self._select(mask)
+            chosen = self.select(mask)
             zeroed = [key for key, own in values.items() if own.field.traits.zeroed_by_mask]
             for key in zeroed:
                 values[key] = values[key].rescaled({i: 0.0 for i in without(within, chosen)})
@@ -90,8 +95,9 @@ class PlanBuilder:
         self._serial += count
         return self._serial - count
 
-    def _select(self, mask: Mask | None) -> Members:
-        """Every part of a partition may have the same mask."""
+    def select(self, mask: Mask | None) -> Members:
+        """The leaves in a mask. Every part of a partition may have the same one."""
+        self.tells_leaves_apart |= mask is not None
         if torch.compiler.is_compiling() or not isinstance(mask, Selector):
             return select(mask, self.leaves)
         if mask not in self._selected:
@@ -107,6 +113,7 @@ class PlanBuilder:
             for i in members:
                 self.labels[i] = ((place, name), *self.labels[i])
         self.declared.append(declared)
+        self.tells_leaves_apart = True
 
     def label(self, leaf: int) -> str:
         return "/".join([name for _, name in self.labels[leaf]])

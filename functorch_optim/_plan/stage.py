@@ -67,6 +67,14 @@ class Stage(NamedTuple):
     def group_keys(self) -> list[str]:
         return list(dict.fromkeys([self.group_key(name) for name in self.listed()]))
 
+    def schedules(self) -> list[str]:
+        """The names of the hyperparameters that follow a schedule, for any leaf."""
+        names = []
+        for name, values in self.values.items():
+            if values.field.is_hyperparameter and any(value.scheduled for value in values.distinct):
+                names.append(name)
+        return names
+
     @property
     def has_rate(self) -> bool:
         return "lr" in self.values and self.values["lr"].field.is_hyperparameter

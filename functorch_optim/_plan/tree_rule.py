@@ -15,7 +15,7 @@ from .._rule.plain import PlainFunctions
 from .._rule.rule import Rule
 from .._rule.scalars import Scalars
 from .._trees.leaves import Leaves, Members
-from .._trees.selectors import both, select
+from .._trees.selectors import both
 from .._trees.shards import as_shard_of
 from .._trees.sparse import made_dense
 from .._trees.structure import Tree
@@ -110,7 +110,7 @@ class TreeRule(Checked, Composite):
         return updates, state
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
-        members = both(within, select(getattr(self, "mask", None), builder.leaves))
+        members = both(within, builder.select(getattr(self, "mask", None)))
         own = {name: getattr(self, name) for name in self._marker._fields}
         own |= {"seed": getattr(self, "seed", 0)} if self.needs_uniform else {}
         marker = object.__new__(self._marker)

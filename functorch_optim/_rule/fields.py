@@ -6,11 +6,12 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeGuard
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeGuard
 
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
+from .._compat.optax_keywords import refuse_optax_keywords
 from .._trees.leaves import by_name
 from .._trees.selectors import Mask, Selector, check_mask
 from .._trees.structure import is_tree
@@ -276,6 +277,10 @@ class Checked:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._fields = fields_of(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        refuse_optax_keywords(cls, kwargs, cls._fields)
+        return object.__new__(cls)
 
     def __post_init__(self) -> None:
         for name, field in self._fields.items():

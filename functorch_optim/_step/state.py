@@ -82,7 +82,7 @@ def _without(held: Any, names: Sequence[str]) -> Any:
 
 
 def _by_field_name(plan: Plan, state: dict[str, Any]) -> dict[str, Any]:
-    """The leaves' state, of which the first release kept a namedtuple's under their positions."""
+    """The leaves' state by name. A pickled state may have a namedtuple's under their positions."""
     names = dict(zip(plan.leaves.numbered, plan.leaves.names, strict=True))
     folders = {key: state[key] for key in plan.state_shapes if isinstance(state.get(key), dict)}
     return {key: {names.get(n, n): t for n, t in held.items()} for key, held in folders.items()}

@@ -147,6 +147,18 @@ class Formula:
 
         return not self.why_untraced and bool(self._once(("init", dtype), find))
 
+    def why_shapes_may_matter(self) -> str | None:
+        """Why the rule might treat a flat piece of the leaves differently from the leaves."""
+        if self.why_untraced:
+            return self.why_untraced
+        param = torch.empty(_SMALL, dtype=torch.float32, device=_CPU)
+        try:
+            found = self.elementwise(param, self.state_specs(param))
+            first_state = trace_init(self.rule, _SMALL, param.dtype, _CPU)
+        except (Untraceable, ValueError) as failure:
+            return f"fails on a small matrix ({failure})"
+        return found if isinstance(found, str) else why_not_elementwise(first_state)
+
     def keys_made_from_weights(
         self, shape: torch.Size, dtype: torch.dtype, device: torch.device
     ) -> tuple[Any, ...] | None:

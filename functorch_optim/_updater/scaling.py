@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._adapter.ungrouped import params_of
+from .._adapter.groups.params import params_of
 from .._engine.distributed.sharding import total_norm
 from .._trees.shards import local
 

@@ -3,28 +3,29 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from .._adapter.optimizer import (
-    Optimizer,
+from .._adapter.closures.replay import MicroBatches, unsynced
+from .._adapter.groups.params import params_of
+from .._adapter.loops import (
     has_sam,
     in_a_pipeline,
+    perturber_for,
     plan_of,
     repeat_at_perturbed_weights,
     steps_in_backward,
     unwrapped,
 )
-from .._adapter.replay import MicroBatches, unsynced
-from .._adapter.ungrouped import params_of
-from .._compat.late_binding import EarlyBound
+from .._adapter.optimizer import Optimizer
 from .._plan.builder import stages_without_leaves
 from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation, require_transformation
+from .batches import BatchWatch, require_a_batch
 from .clippers import ClipFn, clipper, picklable, spares_head
 from .scaling import for_the_scaler
 
@@ -51,12 +52,15 @@ class Updater:
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> updater = fo.Updater(model, optimizer, "norm", 1.0, sam=fo.sam(rho=0.05))
+        >>> def loss_fn(x):
+        ...     return model(x).square().mean() / 4
         >>> for i, x in enumerate(torch.randn(4, 2)):
-        ...     loss = updater.apply(lambda: model(x).square().mean() / 4, accumulate=i < 3)
+        ...     loss = updater.apply(loss_fn, x, accumulate=i < 3)
     """
 
-    _reads_loss = False  # whether a stage of the chain does, such as `reduce_on_plateau`
-    _loss: Tensor | float = 0.0  # the sum over the micro-batches so far
+    _reads_loss = False  # It is true if a stage of the chain does, such as `reduce_on_plateau`.
+    _loss: Tensor | float = 0.0  # This is the sum over the micro-batches so far.
+    _watches: tuple[BatchWatch, ...] = ()  # There is one for each call that the step will repeat.
 
     def __init__(
         self,
@@ -69,7 +73,8 @@ class Updater:
         create_graph: bool | None = None,
         sam: GradientTransformation | None = None,
     ) -> None:
-        inner, accelerates = unwrapped(optimizer), _accelerates_scaler(optimizer)
+        inner = unwrapped(optimizer)
+        accelerates = _accelerates_scaler(optimizer)
         if accelerates is not None and grad_scaler not in (None, accelerates):
             raise ValueError("The prepared optimizer has Accelerate's scaler. Drop grad_scaler=.")
         grad_scaler = grad_scaler or accelerates
@@ -89,13 +94,14 @@ class Updater:
         self._clip_params_fn = clip_params_fn
         second_order = bool(getattr(inner, "second_order", False))
         self.create_graph = second_order if create_graph is None else create_graph
-        self._sam, self._batches = sam, MicroBatches()
+        self._sam = sam
+        self._batches = MicroBatches()
         self._perturber = inner if isinstance(inner, Optimizer) and has_sam(inner) else None
         if sam is not None:
             if self._perturber is not None:
                 raise ValueError("The optimizer's chain has SAM already. Drop sam=.")
             _check_stateless(sam)
-            self._perturber = Optimizer(params_of(optimizer.param_groups), sam, module=model)
+            self._perturber = perturber_for(params_of(optimizer.param_groups), sam, model)
         closure = inspect.signature(inner.step).parameters.get("closure")
         self._searches = closure is not None and closure.default is closure.empty
         if isinstance(inner, Optimizer):
@@ -107,13 +113,18 @@ class Updater:
                 "SAM nor a GradScaler. Drop sam= and grad_scaler=."
             )
 
-    def apply(self, loss: Tensor | Callable[[], Tensor], accumulate: bool = False) -> Tensor:
+    def apply(
+        self, loss: Tensor | Callable[..., Tensor], *args: Any, accumulate: bool = False
+    ) -> Tensor:
         """Run backward and, unless accumulating, unscale, clip, step and clear the gradients.
 
         Args:
             loss: The loss, or a function that computes it, which SAM needs: it calls every
                 function since the last step again, with the same random draws. Accumulated
                 gradients are summed, so divide the loss by the number of micro-batches.
+            *args: The function's arguments, which are the batch. Under SAM or a line search, a
+                function that accumulates needs them, here or in a `functools.partial`, and they
+                must not be overwritten before the step.
             accumulate: Whether more micro-batches follow.
 
         Returns:
@@ -127,32 +138,42 @@ class Updater:
                 "With step_in_backward, gradients cannot accumulate. Wrap the chain in "
                 "fo.multi_steps, and drop accumulate=."
             )
+        if args and (not callable(loss) or (len(args) == 1 and isinstance(args[0], bool))):
+            raise TypeError(
+                "apply hands all further positional arguments to the loss function. Pass "
+                "accumulate= as a keyword, and bind a lone bool with functools.partial."
+            )
         repeated = self._perturber is not None or self._searches
         if repeated and not callable(loss):
             raise ValueError(
                 "This step computes the loss more than once, so it needs a function and not a "
-                "tensor: updater.apply(lambda: loss_fn(model(x), y))."
+                "tensor: updater.apply(loss_fn, x, y)."
             )
         try:
             if repeated and callable(loss):
-                self._batches.record(
-                    functools.partial(self._backward, EarlyBound(loss)), self.model
-                )
+                self._record(loss, args, accumulate)
             with unsynced(self.model, accumulate and callable(loss)):
-                value = self._backward(loss)
+                value = self._backward(loss, *args)
             if self._reads_loss:
                 self._loss = self._loss + value
             if not accumulate:
                 self._step()
         except BaseException:
-            self.reset()  # or the next step would include a part of this one
+            self.reset()  # Otherwise the next step would include a part of this one.
             raise
         if not accumulate:
             self.reset()
         return value
 
-    def _backward(self, loss: Tensor | Callable[[], Tensor]) -> Tensor:
-        value = loss() if callable(loss) else loss
+    def _record(self, loss: Callable[..., Tensor], args: Sequence[Any], accumulate: bool) -> None:
+        if accumulate:
+            require_a_batch(loss, args)
+        call = functools.partial(self._backward, loss, *args)
+        self._watches += (BatchWatch(call, outlasts_the_call=accumulate),)
+        self._batches.record(call, self.model)
+
+    def _backward(self, loss: Tensor | Callable[..., Tensor], *args: Any) -> Tensor:
+        value = loss(*args) if callable(loss) else loss
         if not isinstance(value, Tensor):
             raise ValueError(
                 f"The loss must be a tensor, but is {value!r}. Does the function return it?"
@@ -162,7 +183,10 @@ class Updater:
         return value.detach()
 
     def _step(self) -> None:
-        scaler, perturber = self.grad_scaler, self._current_perturber()
+        for watch in self._watches:
+            watch.check()
+        scaler = self.grad_scaler
+        perturber = self._current_perturber()
         if perturber is not None:
             repeat_at_perturbed_weights(perturber, self.model, self._batches, scaler, self._clip)
         # Accelerate's wrapper passes on a closure, but no keyword.
@@ -188,7 +212,7 @@ class Updater:
         if self._sam is not None and self._perturber is not None:
             now, before = [params_of(o.param_groups) for o in (self.optimizer, self._perturber)]
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                self._perturber = Optimizer(now, self._sam, module=self.model)
+                self._perturber = perturber_for(now, self._sam, self.model)
         return self._perturber
 
     def _evaluate(self) -> Any:
@@ -201,8 +225,8 @@ class Updater:
         if self._clip_fn is None:
             return
         wrapped = (self.model, getattr(self.model, "module", None))
-        own = [m.get_clip_parameters for m in wrapped if hasattr(m, "get_clip_parameters")]  # type: ignore[union-attr]
-        chooser: Any = self._clip_params_fn or (own[0] if own else None)
+        of_model = [m.get_clip_parameters for m in wrapped if hasattr(m, "get_clip_parameters")]  # type: ignore[union-attr]
+        chooser: Any = self._clip_params_fn or (of_model[0] if of_model else None)
         params = list(self.model.parameters() if chooser is None else chooser())
         if chooser is None and spares_head(self._clip_fn):
             params = params[:-2]
@@ -213,6 +237,7 @@ class Updater:
         """Clear the gradients, and forget the micro-batches since the last step."""
         unwrapped(self.optimizer).zero_grad()
         self._batches.clear()
+        self._watches = ()
         self._loss = 0.0
 
     def get_average_lr(self) -> float:
@@ -273,9 +298,8 @@ def _check_stateless(sam: GradientTransformation) -> None:
     require_transformation("sam=", sam)
     stages = stages_without_leaves(sam)
     rule = stages[0].rule if len(stages) == 1 else None
-    values = [value for stage in stages for own in stage.values.values() for value in own.distinct]
     always = isinstance(rule, Ascent) and rule.ascent_due(torch.tensor(0)) is None
-    if not always or any(value.scheduled for value in values):
+    if not always or stages[0].schedules():
         raise ValueError(
             "sam= takes one fo.sam or fo.asam, without a schedule, every= or start=. "
             "Put anything else in the chain of a fo.Optimizer."

@@ -58,6 +58,7 @@ class with_layer_decay(Wrapper):
                 "with_layer_decay needs the learning rate inside it, as a hyperparameter called "
                 "lr. Wrap the whole chain."
             )
+        builder.tells_leaves_apart = True
         require_names(leaves, "with_layer_decay")
         if leaves.partial:  # the factors depend on all layers, and no param group shows them
             return stages

@@ -8,7 +8,7 @@ from .._plan.stage import Stage
 from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._trees.leaves import Members
-from .._trees.selectors import Mask, both, check_mask, select, without
+from .._trees.selectors import Mask, both, check_mask, without
 from .base import Wrapper, check_built
 from .claims import check_names, claim
 
@@ -97,7 +97,7 @@ class masked(Wrapper):
         super().__post_init__()
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
-        inside, branch = both(within, select(self.mask, builder.leaves)), builder.serial()
+        inside, branch = both(within, builder.select(self.mask)), builder.serial()
         stages = []
         for stage in builder.stages(self.tx, inside):
             reach = frozenset([*stage.reach, *without(within, inside)])
@@ -128,5 +128,5 @@ class freeze(Composite):
         check_mask("freeze: selector", self.selector)
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
-        builder.freeze(both(within, select(self.selector, builder.leaves)))
+        builder.freeze(both(within, builder.select(self.selector)))
         return []

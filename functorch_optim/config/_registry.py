@@ -18,24 +18,17 @@ def _key(name: object) -> str:
 
 
 class Registry:
-    """The functions that one section of a config can name: built-in ones, and registered ones.
+    """The functions that one section of a config can name. A registration wins over a built-in."""
 
-    The first release refused to register its own names. Any name that was added since may be in
-    use by a program, so there the registration wins.
-    """
-
-    def __init__(self, kind: str, reserved: str, added: str = "") -> None:
-        self._kind, self._reserved = kind, reserved.split()
-        names = [*self._reserved, *added.split()]
+    def __init__(self, kind: str, built_in: str) -> None:
+        self._kind = kind
         self._factories: dict[str, Callable[..., Any]] = {
-            name: getattr(functorch_optim, name) for name in sorted(names)
+            name: getattr(functorch_optim, name) for name in built_in.split()
         }
 
     def add(self, name: str, factory: Callable[..., Any]) -> None:
         if not (isinstance(name, str) and _key(name) and callable(factory)):
             raise ValueError(f'Register a name and a function, as in ("my_{self._kind}", build).')
-        if _key(name) in map(_key, self._reserved):
-            raise ValueError(f"{name!r} is a built-in {self._kind}. Choose another name.")
         others = {known: f for known, f in self._factories.items() if _key(known) != _key(name)}
         self._factories = {**others, name: factory}
 
@@ -60,22 +53,20 @@ class Registry:
 
 OPTIMIZERS = Registry(
     "optimizer",
-    reserved="adabelief adadelta adafactor adagrad adam adamax adamw adan ademamix asgd lamb lars "
-    "lion muon nadam novograd prodigy radam rmsprop rprop schedule_free_adamw sgd yogi",
-    added="adopt dpsgd galore graft lbfgs muon_with_adamw normuon normuon_with_adamw "
-    "optimistic_adam polyak_sgd psgd_kron schedule_free_sgd shampoo sign_sgd soap sophia "
-    "sparse_adam",
+    "adabelief adadelta adafactor adagrad adam adamax adamw adan ademamix adopt asgd dpsgd "
+    "galore graft lamb lars lbfgs lion muon muon_with_adamw nadam normuon normuon_with_adamw "
+    "novograd optimistic_adam polyak_sgd prodigy psgd_kron radam rmsprop rprop "
+    "schedule_free_adamw schedule_free_sgd sgd shampoo sign_sgd soap sophia sparse_adam yogi",
 )
 SCHEDULES = Registry(
     "schedule",
-    reserved="constant_schedule cosine_decay_schedule cosine_onecycle_schedule exponential_decay "
+    "constant_schedule cosine_decay_schedule cosine_onecycle_schedule exponential_decay "
     "inverse_sqrt_schedule join_schedules linear_onecycle_schedule linear_schedule "
-    "piecewise_constant_schedule polynomial_schedule sgdr_schedule warmup_cosine_decay_schedule "
-    "warmup_stable_decay_schedule",
-    added="piecewise_interpolate_schedule warmup_constant_schedule "
-    "warmup_exponential_decay_schedule",
+    "piecewise_constant_schedule piecewise_interpolate_schedule polynomial_schedule "
+    "sgdr_schedule warmup_constant_schedule warmup_cosine_decay_schedule "
+    "warmup_exponential_decay_schedule warmup_stable_decay_schedule",
 )
-SAM_VARIANTS = Registry("SAM variant", reserved="asam gsam sam")
+SAM_VARIANTS = Registry("SAM variant", "asam gsam sam")
 
 
 def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory:
@@ -85,7 +76,7 @@ def register_optimizer(name: str, factory: OptimizerFactory) -> OptimizerFactory
     `no_decay` as `mask`, and a schedule as `lr`.
 
     Args:
-        name: What configs call it, in any letter case.
+        name: What configs call it, in any letter case. It takes the place of a built-in one.
         factory: A function that returns a transformation. It is also what this returns.
 
     Examples:
@@ -106,13 +97,13 @@ def register_schedule(name: str, factory: ScheduleFactory) -> ScheduleFactory:
     `value`, one gets the optimizer's `lr`; called `total_steps`, the length of the run.
 
     Args:
-        name: What configs call it, in any letter case.
+        name: What configs call it, in any letter case. It takes the place of a built-in one.
         factory: A function that returns a schedule. It is also what this returns.
 
     Examples:
         >>> from functorch_optim import config
         >>> def harmonic(init_value: float):
-        ...     return lambda count: init_value / (count + 1)
+        ...     return fo.traceable(lambda count: init_value / (count + 1))
         >>> _ = config.register_schedule("harmonic", harmonic)
         >>> tx = config.from_config({"optimizer": {"name": "sgd", "lr": 1}, "schedule": "harmonic"})
     """

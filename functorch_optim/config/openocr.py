@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._adapter.optimizer import Optimizer, Params
+from .._adapter.groups.params import Params
+from .._adapter.optimizer import Optimizer
 from ._dialects import check_torch_class, torch_arguments
 from ._native import from_config
 from ._openocr_schedulers import build_scheduler

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._adapter.evaluation import TRAIN_MODE, TRAIN_PARAMS
-from .._adapter.ungrouped import params_of
+from .._adapter.groups.params import params_of
+from .._adapter.state.evaluation import TRAIN_MODE, TRAIN_PARAMS
 
 Folder = Callable[[], str | os.PathLike[str] | None]
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.hooks import RemovableHandle
 
-from .._adapter.optimizer import Optimizer, has_sam, repeat_at_perturbed_weights
-from .._adapter.replay import MicroBatches
+from .._adapter.closures.replay import MicroBatches
+from .._adapter.loops import has_sam, repeat_at_perturbed_weights
+from .._adapter.optimizer import Optimizer
 from .._compat.extras import require
 from ._sharded import ask_as_saved
 

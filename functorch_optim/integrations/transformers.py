@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._adapter.optimizer import (
-    Optimizer,
+from .._adapter.closures.replay import MicroBatches
+from .._adapter.loops import (
     has_sam,
     repeat_at_perturbed_weights,
     steps_in_backward,
     unwrapped,
 )
-from .._adapter.replay import MicroBatches
+from .._adapter.optimizer import Optimizer
 from .._compat.extras import require
 from .._engine.distributed.sharding import clip_grad_norm
 from .._rule.transformation import GradientTransformation, require_transformation
@@ -195,7 +195,7 @@ def _apply_arguments(
     optimizer: Optimizer, args: TrainingArguments, settings: Mapping[Tensor, Mapping[str, Any]]
 ) -> None:
     base, reader = optimizer.defaults, optimizer._adapter.current(optimizer)
-    if any(source.key == "lr" for source in reader.next_values({})):
+    if any(source.key == "lr" for source in reader.schedules.rows):
         raise ValueError(
             "ChainTrainer takes the schedule from TrainingArguments(lr_scheduler_type=...). "
             "Give the chain a plain rate."

@@ -198,7 +198,7 @@ def test_state_goes_through_safetensors():
     same(target.state_dict()["state"], saved["state"])
 
 
-def test_the_distributed_checkpoint_sees_the_keys_of_the_first_release():
+def test_a_new_optimizer_shows_a_distributed_checkpoint_the_keys_of_the_first_release():
     from torch.distributed.checkpoint import state_dict as distributed
 
     from ..released.test_promises import record
@@ -206,11 +206,35 @@ def test_the_distributed_checkpoint_sees_the_keys_of_the_first_release():
     old = record("ec0e725")["chains"]["adamw"]["adapter"]
     model, options = network(), distributed.StateDictOptions(flatten_optimizer_state_dict=True)
     optimizer = fo.Optimizer(model, fo.adamw(RAMP))
-    train(model, optimizer)
     shown = distributed.get_optimizer_state_dict(model, optimizer)
     assert shown["param_groups"][0].keys() == old["param_groups"][0].keys()
     assert shown["state"]["0.bias"].keys() == old["state"][0].keys()
+    train(model, optimizer)
     flat = through_a_file(distributed.get_optimizer_state_dict(model, optimizer, options=options))
     train(model, optimizer)
     distributed.set_optimizer_state_dict(model, optimizer, flat, options=options)
     assert optimizer.param_groups[0]["lr"] == float(RAMP(3))
+
+
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [
+        (fo.shampoo(block_size=4), fo.shampoo()),
+        (fo.shampoo(), fo.shampoo(block_size=4)),
+        (fo.soap(stacks=False), fo.soap()),
+        (fo.soap(), fo.soap(stacks=False)),
+        [fo.muon_with_adamw(head=False, embeddings=False, others=x) for x in (False, None)],
+    ],
+)
+def test_a_strict_load_raises_where_it_would_drop_state(saving, loading):
+    shapes = {"mlp.experts.up_proj": (2, 8, 8), "mlp.router.weight": (2, 8)}
+    params = {name: torch.ones(shape, requires_grad=True) for name, shape in shapes.items()}
+    old, new = (fo.Optimizer(params.items(), tx) for tx in (saving, loading))
+    sum(w.sum() for w in params.values()).backward()
+    old.step()
+    with pytest.raises(ValueError, match="strict=False"):
+        new.load_state_dict(old.state_dict())
+    assert not new.state
+    with pytest.raises(ValueError, match="strict=False"):
+        fo.load_state_dict(loading, fo.state_dict(saving, saving.init(params)), params)
+    assert new.load_state_dict(old.state_dict(), strict=False).missing_keys

@@ -5,9 +5,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+import functorch_optim as fo
 from functorch_optim import optim
+from functorch_optim._adapter.state import adapter
 
-from ..support import LARGE, close, through_a_file
+from ..support import LARGE, close, network, same, through_a_file
 
 CLASSES = {
     "AdamW": {},
@@ -80,6 +82,133 @@ def test_groups_that_take_turns_train_and_resume_as_in_torch(name, turns):
         return pieces
 
     close(trained(optim), trained(torch.optim))
+
+
+@each_kind_of_turn
+def test_turns_plan_and_bind_nothing_anew(monkeypatch, turns):
+    optimizer = optim.AdamW(grouped(pieces := new_pieces()))
+    train(optimizer, pieces, turns, range(2))
+    for name in ("GroupReader", "Engine", "Binding"):
+        monkeypatch.delattr(adapter, name)
+    train(optimizer, pieces, turns, range(3))
+    assert [optimizer.state[piece]["step"] for piece in pieces] == [5, 5]
+
+
+@each_kind_of_turn
+def test_turns_share_one_count_so_that_random_bits_resume_exactly(turns):
+    def trained(stops):
+        pieces, saved = new_pieces(), None
+        for steps in stops:
+            optimizer = fo.Optimizer(grouped(pieces), fo.compress_state(fo.adam(), torch.bfloat16))
+            if saved is not None:
+                optimizer.load_state_dict(saved)
+            train(optimizer, pieces, turns, steps)
+            saved = through_a_file(optimizer.state_dict())
+        return pieces, saved["state"][0]["count"]
+
+    unbroken = trained([range(6)])
+    same(trained([range(3), range(3, 6)]), unbroken)
+    assert unbroken[1] == 12
+
+
+@each_kind_of_turn
+def test_a_count_stays_with_its_parameter_when_entries_are_rebuilt_between_turns(turns):
+    optimizer = fo.Optimizer(grouped(pieces := new_pieces()), fo.sgd(0.1, momentum=0.9))
+    train(optimizer, pieces[:1], turns=all_at_once, steps=range(2))
+    train(optimizer, pieces, turns, range(1))
+    for piece in pieces:
+        optimizer.state[piece] = dict(optimizer.state[piece])
+    train(optimizer, pieces, turns, range(1))
+    state = optimizer.state_dict()["state"]
+    assert [entry["momentum_step"] for entry in state.values()] == [4, 2]
+
+
+@each_kind_of_turn
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (fo.sgd(fo.linear_schedule(0.1, 0.0, 10)), "schedule of lr .* run fast"),
+        (fo.sgd(lambda count: 0.1), "schedule of lr .* run fast"),
+        (fo.chain(fo.clip_by_global_norm(1.0), fo.sgd()), "clip_by_global_norm works on the whole"),
+        (fo.multi_steps(fo.sgd(), 2), "works on the whole tree"),
+    ],
+)
+def test_a_chain_that_needs_one_call_a_step_is_refused_when_groups_take_turns(turns, tx, message):
+    optimizer = fo.Optimizer(grouped(pieces := new_pieces()), tx)
+    with pytest.raises(ValueError, match=f"in turns.*{message}"):
+        train(optimizer, pieces, turns, range(1))
+    same(pieces[1], new_pieces()[1])
+
+
+def flattened(optimizer):
+    """Every stage of ZeRO puts one flat piece in the place of each group's parameters."""
+    for group in optimizer.param_groups:
+        group["params"] = [nn.Parameter(nn.utils.parameters_to_vector(group["params"]))]
+    return [group["params"][0] for group in optimizer.param_groups]
+
+
+class undeclared(fo.Rule):
+    def update_leaf(self, grad, state, param, s):
+        return grad, {}
+
+
+@fo.traceable
+class keeps_state_for_matrices(fo.Rule):
+    def init_leaf(self, param):
+        return {"m": torch.zeros_like(param)} if param.ndim == 2 else {}
+
+    def update_leaf(self, grad, state, param, s):
+        return grad + state.get("m", 0), {key: grad for key in state}
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (fo.adamw(mask=fo.min_ndim(2)), "names or shapes"),
+        (fo.chain(fo.freeze(fo.glob("0.*")), fo.sgd()), "names or shapes"),
+        (fo.chain(fo.masked(fo.clip(1.0), fo.glob("0.*")), fo.sgd()), "names or shapes"),
+        (fo.with_groups(fo.sgd(), {"b": fo.Group(fo.glob("*bias"), lr=0.5)}), "names or shapes"),
+        (fo.with_layer_decay(fo.sgd(), 0.5, embeddings=fo.glob("0.*"), blocks=r"(2)"), "names"),
+        (fo.muon_with_adamw(head=False, embeddings=False), "names or shapes"),
+        (fo.chain(fo.clip_by_global_norm(1.0), fo.sgd()), "clip_by_global_norm sums"),
+        (fo.lamb(0.1), "sums over parameters"),
+        (fo.soap(), "flat pieces"),
+        (fo.chain(fo.centralize(), fo.sgd()), "centralize may go by their shapes"),
+        (fo.chain(keeps_state_for_matrices(), fo.sgd()), "may go by their shapes"),
+        (fo.chain(undeclared(), fo.sgd()), "needs @fo.traceable on the class undeclared"),
+    ],
+)
+def test_a_chain_that_goes_by_names_shapes_or_sums_is_refused_on_flat_pieces(tx, message):
+    pieces = flattened(optimizer := fo.Optimizer(network(), tx))
+    before = [piece.detach().clone() for piece in pieces]
+    with pytest.raises(ValueError, match=message):
+        train(optimizer, pieces, all_at_once, range(1))
+    same(pieces, before)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *[getattr(optim, name) for name in ("ASGD", "Adadelta", "Adagrad", "Adamax", "RAdam")],
+        *[getattr(optim, name) for name in ("NAdam", "RMSprop", "Rprop", "SGD", "AdamW")],
+        lambda params: fo.Optimizer(params, fo.lion(fo.linear_schedule(0.1, 0.0, 9))),
+        lambda params: fo.Optimizer(params, fo.multi_steps(fo.ademamix(0.1), 2)),
+    ],
+)
+def test_an_elementwise_chain_gives_the_same_on_one_flat_piece(build):
+    params = list(network().parameters())
+    train(build(params), params, all_at_once, range(4))
+    pieces = flattened(optimizer := build(network().parameters()))
+    close(train(optimizer, pieces, all_at_once, range(4))[0], nn.utils.parameters_to_vector(params))
+
+
+def test_new_vectors_in_the_places_of_old_ones_are_neither_pieces_nor_turns():
+    tx = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd(fo.linear_schedule(0.1, 0.0, 9)))
+    optimizer = fo.Optimizer(new_pieces(), tx)
+    for _ in range(3):
+        optimizer.param_groups[0]["params"] = pieces = new_pieces()
+        train(optimizer, pieces, all_at_once, range(1))
+    assert optimizer.state[pieces[0]]["count"] == 3
 
 
 def test_a_checkpoint_has_the_shown_parameters_and_the_optimizer_keeps_the_others():

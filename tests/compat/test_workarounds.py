@@ -9,13 +9,10 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import functorch_optim as fo
-from functorch_optim._compat.callers import called_by_zero
 from functorch_optim._compat.dummy_step import is_dummy_step
 from functorch_optim._compat.inductor import computed_once, in_short_vectors
-from functorch_optim._compat.late_binding import EarlyBound
 from functorch_optim._compat.raw_copy import copy_bytes, memory_of
 from functorch_optim._compat.stacks import past_vmap
 
@@ -41,18 +38,6 @@ def test_the_distributed_checkpoints_first_step_has_zero_rates_and_gradients():
     model(torch.ones(4).double()).sum().backward()
     optimizer.step()
     assert seen == [True, False]
-
-
-def test_zero_is_recognised_by_the_module_that_defines_it():
-    namespace = {"__name__": ZeroRedundancyOptimizer.__module__, "ask": called_by_zero}
-    assert (eval("ask()", namespace), called_by_zero()) == (True, False)
-
-
-def test_a_function_is_called_with_its_variables_as_they_were():
-    bound = []
-    for x in range(3):
-        bound.append(EarlyBound(lambda: x))  # noqa: B023
-    assert ([function() for function in bound], x) == ([0, 1, 2], 2)
 
 
 @pytest.mark.slow

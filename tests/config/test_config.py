@@ -233,8 +233,12 @@ def test_a_users_optimizer_and_schedule_can_be_registered():
         "{optimizer: {name: heavy ball, lr: 1e-2, mass: 9e-1}, schedule: Cooling}", total_steps=7
     )
     assert tx == fo.sgd(fo.cosine_decay_schedule(0.01, 7), momentum=0.9)
-    with pytest.raises(ValueError, match="built-in"):
-        config.register_optimizer("AdamW", fo.sgd)
+
+
+def test_a_registration_wins_over_a_built_in_name(monkeypatch):
+    monkeypatch.setattr(_registry.OPTIMIZERS, "_factories", {**_registry.OPTIMIZERS._factories})
+    config.register_optimizer("AdamW", fo.sgd)
+    assert built("{optimizer: {name: adamw, lr: 0.5}}") == fo.sgd(0.5)
 
 
 @pytest.mark.parametrize(
@@ -345,13 +349,6 @@ def test_a_config_builds_those_that_need_more_than_gradients():
         assert from_config({"optimizer": given}) == expected
     with pytest.raises(ValueError, match="linesearch"):
         from_config({"optimizer": {"name": "lbfgs", "linesearch": "zoom"}})
-
-
-def test_a_registration_wins_over_a_name_that_was_added_after_the_first_release():
-    registry = _registry.Registry("optimizer", reserved="sgd", added="adam")
-    assert registry.find("Adam", "") is fo.adam
-    registry.add("ADAM", fo.lion)
-    assert registry.find("Adam", "") is fo.lion
 
 
 @pytest.mark.parametrize("rate", [0, 0.01, 0.5])

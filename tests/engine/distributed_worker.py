@@ -27,7 +27,7 @@ from .. import own_rules as own
 from ..catalogue import OPTIMIZERS, covering, decomposes, in_six_bytes, runnable
 from ..support import batch, close, headline, loss_of, same
 from .matrices_worker import equals_one_process
-from .ranks import serve, whole_of
+from .ranks import by_itself, serve, whole_of
 
 SCHEDULE = fo.warmup_cosine_decay_schedule(0.0, 0.05, 2, 10)
 
@@ -56,15 +56,13 @@ def train(net, optimizer, start, stop, shared=True, **options):
     for t in range(start, stop):
         data = [part.chunk(2)[dist.get_rank()] if shared else part for part in batch(t)]
         for i, half in enumerate(zip(*[part.chunk(2) for part in data], strict=True)):
-            updater.apply(
-                functools.partial(lambda half: loss_of(net, half) / 2, half), accumulate=i == 0
-            )
+            updater.apply(lambda half: loss_of(net, half) / 2, half, accumulate=i == 0)
     return list(map(whole_of, net.parameters()))
 
 
 def alone(tx, steps, large=False):
     net = model(large)
-    return train(net, fo.Optimizer(net, tx), 0, steps, shared=False)
+    return train(net, fo.Optimizer(net, tx, replicas=by_itself()), 0, steps, shared=False)
 
 
 def resumed(wrap, tx, folder, compiled=False, large=False, **options):
@@ -147,11 +145,52 @@ def _updater_over_a_foreign_optimizer(folder):
         close(train(net, updater.optimizer, 0, 0), alone(tx, 3))
 
 
+def _one_step(net, optimizer):
+    (loss := loss_of(net, [x.chunk(2)[dist.get_rank()] for x in batch()])).backward()
+    optimizer.step(lambda: loss)
+
+
 def _what_would_be_rank_local_is_refused(folder):
-    with pytest.raises(ValueError, match="would not be global"):
-        ZeroRedundancyOptimizer(
-            model().parameters(), fo.Optimizer, tx=fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
-        )
+    clipped = fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
+    for knows_the_module, message in [(False, "give the optimizer the model"), (True, "lacks")]:
+        net = ddp(model())
+        options = {"tx": clipped, "module": net if knows_the_module else None}
+        with pytest.raises(ValueError, match=f"{message}.*ZeroRedundancyOptimizer"):
+            _one_step(net, ZeroRedundancyOptimizer(net.parameters(), fo.Optimizer, **options))
+        same(list(net.parameters()), list(model().parameters()))
+    net = ddp(model())
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), fo.Optimizer, tx=fo.adam(0.1))
+    close(train(net, optimizer, 0, 3), alone(fo.adam(0.1), 3))
+
+
+def _ranks_must_be_declared_where_they_matter(folder):
+    clipped = fo.chain(fo.clip_by_global_norm(0.1), fo.sgd(0.1))
+    for tx, message in [(clipped, "give the optimizer the model"), (fo.polyak_sgd(9.0), "part")]:
+        expected = alone(tx, 3)
+        net = ddp(model())
+        with pytest.raises(ValueError, match=f"{message}.*module=.*replicas="):
+            _one_step(net, fo.Optimizer(net.parameters(), tx))
+        same(list(net.parameters()), list(model().parameters()))
+        for wrap, declared in [
+            (ddp, lambda net: {"module": net}),
+            (ddp, lambda net: {"module": nn.Sequential(net)}),
+            (ddp, lambda net: {"replicas": dist.group.WORLD}),
+            (fsdp, lambda net: {}),
+        ]:
+            net = wrap(model())
+            close(train(net, fo.Optimizer(net.parameters(), tx, **declared(net)), 0, 3), expected)
+    net = ddp(model())
+    with pytest.raises(ValueError, match="DistributedDataParallel model"):
+        _one_step(net, fo.Optimizer(net.module, fo.polyak_sgd()))
+
+
+def _a_rank_may_train_by_itself(folder):
+    net, twin = model(), model()
+    data = batch(dist.get_rank())
+    ours = fo.optim.LBFGS(net.parameters(), max_iter=3, replicas=by_itself())
+    for each, optimizer in [(net, ours), (twin, torch.optim.LBFGS(twin.parameters(), max_iter=3))]:
+        fo.Updater(each, optimizer).apply(loss_of, each, data)
+    close(list(net.parameters()), list(twin.parameters()))
 
 
 def _fsdp1_is_refused(folder):
@@ -182,7 +221,6 @@ def _a_users_elementwise_rule_runs_on_shards(folder):
 def _a_setting_may_switch_on_a_norm(folder):
     settings = types.SimpleNamespace(normalize=False)
 
-    @fo.traceable
     class late(fo.Rule):
         def update_leaf(self, grad, state, param, s):
             return (grad / grad.norm() if settings.normalize else grad), {}
@@ -338,10 +376,10 @@ def _replicas_round_alike(folder):
 
 
 def _ranks_decide_by_the_mean_of_their_losses(folder):
-    def final(wrap, tx, is_split=True):
+    def final(wrap, tx):
         net = wrap(model()) if wrap else model()
-        optimizer = fo.Optimizer(net, tx)
-        data = [x.chunk(2)[dist.get_rank()] if wrap and is_split else x for x in batch()]
+        optimizer = fo.Optimizer(net, tx, replicas=None if wrap else by_itself())
+        data = [x.chunk(2)[dist.get_rank()] if wrap else x for x in batch()]
 
         def closure():
             optimizer.zero_grad(set_to_none=False)
@@ -357,9 +395,12 @@ def _ranks_decide_by_the_mean_of_their_losses(folder):
     for tx in (fo.lbfgs(30.0), searching):
         close(final(ddp, tx), final(None, tx))
     close(final(fsdp, tx := fo.polyak_sgd(9.0)), final(None, tx))
-    close(final(ddp, curved), final(ddp, curved, is_split=False))
+    close(final(ddp, curved), final(None, curved))
+    with pytest.raises(ValueError, match="DistributedDataParallel model"):
+        final(lambda net: net, curved)
+    net = model()
     with pytest.raises(ValueError, match="the Hessian of its own batch"):
-        final(None, curved)
+        train(net, fo.Optimizer(net, curved, replicas=dist.group.WORLD), 0, 1)
     with pytest.raises(ValueError, match="is a DTensor"):
         fo.Optimizer(fsdp(model()), fo.lbfgs())
 
@@ -406,6 +447,8 @@ SCENARIOS = {
             _an_overflow_on_one_rank_skips_both,
             _updater_over_a_foreign_optimizer,
             _what_would_be_rank_local_is_refused,
+            _ranks_must_be_declared_where_they_matter,
+            _a_rank_may_train_by_itself,
             _fsdp1_is_refused,
             _a_plain_function_sees_dtensors,
             _offloaded_state_is_what_the_engine_steps,

@@ -1,6 +1,7 @@
 """Running a module's scenarios in several gloo processes, and reading how each ended."""
 
 import datetime
+import functools
 import os
 import pathlib
 import subprocess
@@ -21,12 +22,12 @@ def selected(request):
     return [test.callspec.params for test in tests if request.fixturename in test.fixturenames]
 
 
-def launch(worker, ranks, folder, names):
+def launch(worker, ranks, folder, names, **variables):
     root = pathlib.Path(__file__).parents[2]
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", worker.__name__, folder, str(ranks)]
     processes = [
-        subprocess.Popen([*command, str(rank), *names], cwd=root, env=loopback)
+        subprocess.Popen([*command, str(rank), *names], cwd=root, env=loopback | variables)
         for rank in range(ranks)
     ]
     try:
@@ -45,6 +46,7 @@ def serve(scenarios):
     dist.init_process_group(
         "gloo", f"file://{folder}/rendezvous{ranks}", datetime.timedelta(minutes=3), ranks, rank
     )
+    by_itself()
     for name in [name for name in scenarios if name in sys.argv[4:]]:
         try:
             scenarios[name](folder / name)
@@ -53,6 +55,12 @@ def serve(scenarios):
             outcome = traceback.format_exc()
         (folder / f"{name}.{ranks}.{rank}").write_text(outcome)
     dist.destroy_process_group()
+
+
+@functools.cache
+def by_itself():
+    """A process group that holds only this rank. All ranks must ask for it together at first."""
+    return dist.new_subgroups(1)[0]
 
 
 def check(folder, name, ranks):

@@ -74,9 +74,11 @@ def test_every_call_of_the_last_release_still_binds_in_the_same_way():
         positional = [[p[:2] for p in side if "POSITIONAL" in p[1]] for side in (then, now)]
         assert positional[0] == positional[1][: len(positional[0])], name
         defaults = {key: default for key, _, default in now}
-        for key, _, default in then:
+        for key, _, default in [p for p in then if p[1] != "VAR_KEYWORD"]:
             found = defaults.pop(key)
             assert default in (None, found), (name, key)
+        kinds = [{kind for _, kind, _ in side} for side in (then, now)]
+        assert "VAR_KEYWORD" not in kinds[0] - kinds[1], name
         added = [p for p in now if p[0] in defaults and not p[1].startswith("VAR_")]
         assert all(default is not None for _, _, default in added), name
 

@@ -51,8 +51,10 @@ def test_a_distributed_checkpoint_resumes(tmp_path, release, name, flat, has_ste
     options.flatten_optimizer_state_dict = flat
     dcp.save(run[flat], checkpoint_id=tmp_path)
     optimizer = ALL_OPTIMIZERS[name](net := network())
-    for _ in range(2 * has_stepped):
-        steps(net, optimizer)
+    if has_stepped:
+        steps(net, optimizer, 2)
+        optimizer.state.clear()  # This is the step that docs/upgrading.md gives.
+        optimizer.zero_grad()
     net.load_state_dict(run["middle"])
     state = get_optimizer_state_dict(net, optimizer, options=options)
     dcp.load(state, checkpoint_id=tmp_path)
@@ -71,24 +73,33 @@ def test_a_flattened_state_dict_from_a_file_resumes_a_new_optimizer(release, nam
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
-def test_a_run_with_experts_loads_and_names_what_begins_anew(name):
+def test_a_strict_load_of_a_run_with_experts_names_the_arguments_that_resume_it(name):
+    run, tx, net = record("4b2f92f")["experts"][name], WITH_EXPERTS[name](), mixture()
+    optimizer = fo.Optimizer(net, tx)
+    for load in (
+        lambda: optimizer.load_state_dict(run["adapter"]),
+        lambda: fo.load_state_dict(tx, run["pure"], run["middle"]),
+    ):
+        with pytest.raises(ValueError, match=r"strict=False.*stacks=False.*others=False"):
+            load()
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_loose_load_of_a_run_with_experts_names_what_begins_anew(name):
     run, tx, net = record("4b2f92f")["experts"][name], WITH_EXPERTS[name](), mixture()
     net.load_state_dict(run["middle"])
     optimizer, restarted = fo.Optimizer(net, tx), RESTARTED[name]
-    with pytest.warns(UserWarning, match=f"treats '{restarted}' as an earlier release"):
-        report = optimizer.load_state_dict(run["adapter"])
+    report = optimizer.load_state_dict(run["adapter"], strict=False)
     assert {key.partition("/")[2] for key in report.missing_keys} == {restarted}
     end = steps(net, optimizer, STEPS)
     for key in ("embed.weight", "q.weight", "q.bias"):
         close(end[key], run["end"][key])
     assert optimizer.state[net.get_parameter(restarted)]["step"] == STEPS - (name == "soap")
 
-    with pytest.warns(UserWarning, match=restarted):
-        state = fo.load_state_dict(tx, run["pure"], run["middle"])
-    assert (state["step"][restarted], state["step"]["q.bias"]) == (
-        0,
-        run["pure"]["state"]["step/q.bias"],
-    )
+    state = fo.load_state_dict(tx, run["pure"], run["middle"], strict=False)
+    assert state["step"][restarted] == 0
+    assert state["step"]["q.bias"] == run["pure"]["state"]["step/q.bias"]
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch import nn
 
 import functorch_optim as fo
 from functorch_optim._rule.promise import missing_promise
@@ -104,6 +105,42 @@ def test_code_without_the_promise_sees_whatever_it_reads(form, reader, kind):
     run = Run(form, tx, {"w": torch.zeros(1)}).step(ones, 15)
     switch_off()
     assert run.step(ones, 2).params["w"] == -15
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+@pytest.mark.parametrize("first", [(), (fo.sam(),)], ids=["alone", "sam"])
+def test_a_schedule_without_the_promise_is_called_once_a_step(form, first):
+    rates = itertools.count(1)
+    sgd = fo.sgd(lambda count: float(next(rates)))
+    tx = fo.chain(*first, fo.with_groups(sgd, {"b": fo.Group(fo.glob("b"), lr=fo.times(2))}))
+    fo.describe(tx, params := {"a": torch.zeros(1), "b": torch.zeros(1)})
+    assert trained(form, tx, params, 3, ones) == {"a": -6, "b": -12}
+
+
+def test_a_schedule_is_called_once_for_all_parts_of_a_step_in_backward():
+    rates = itertools.count(1)
+    params = [nn.Parameter(torch.zeros(LARGE)) for _ in range(3)]
+    optimizer = fo.Optimizer(params, fo.sgd(lambda _: float(next(rates))), step_in_backward=True)
+    for _ in range(3):
+        sum(w.sum() for w in params).backward()
+        optimizer.step()
+    assert [w.unique().item() for w in params] == [-6] * 3
+
+
+def test_a_group_shows_the_next_rate_of_a_declared_schedule_and_the_last_of_another():
+    def shown(schedule):
+        run = Run("adapter", fo.sgd(schedule), {"w": torch.zeros(1)})
+        rates = [run.optimizer.param_groups[0]["lr"]]
+        for _ in range(2):
+            run = run.step(ones).resumed()
+            rates.append(run.optimizer.param_groups[0]["lr"])
+        run.optimizer.param_groups[0]["lr"] = 0.5
+        with pytest.raises(ValueError, match="two schedules"):
+            run.step(ones)
+        return torch.tensor(rates)
+
+    same(shown(fo.traceable(lambda count: 1 + count)), torch.tensor([1.0, 2, 3]))
+    same(shown(lambda count: 1 + count), torch.tensor([torch.nan, 1, 2]))
 
 
 def test_describe_names_the_line_that_would_make_a_stage_fast():

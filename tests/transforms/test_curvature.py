@@ -179,7 +179,7 @@ def test_a_tree_rules_hyperparameters_follow_a_scheduler_in_all_groups():
         run = Run("adapter", tx, random_params())
         scheduler, readers = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5), []
         for _ in range(3):
-            readers.append(run.step().optimizer._adapter.reader)
+            readers.append(run.step().optimizer._adapter.views.latest)
             scheduler.step()
         assert readers[0] is readers[-1]  # It has not planned anew.
         return run

@@ -347,7 +347,7 @@ def test_the_updater_accumulates_for_it():
         fo.Optimizer(twin, fo.lbfgs()),
     )
     for _ in range(3):
-        updater.apply(lambda: loss_of(model, batch(0)), accumulate=True)
+        updater.apply(loss_of, model, batch(0), accumulate=True)
         updater.apply(lambda: loss_of(model, batch(1)))
         other.step(closure_of(other, lambda: loss_of(twin, batch(0)) + loss_of(twin, batch(1))))
     close(weights(model), weights(twin))

@@ -103,3 +103,12 @@ def test_the_manual_lists_just_the_defaults_that_differ():
 def test_a_keyword_of_optaxs_is_answered_with_ours(build, keyword, ours):
     with pytest.raises(TypeError, match=f"^{build.__name__} takes {ours}.* Optax's {keyword}="):
         build(**{keyword: 0.5})
+
+
+def test_each_function_with_another_name_for_the_rate_says_so():
+    functions = filter(inspect.isfunction, map(vars(fo).get, fo.__all__))
+    with_a_rate = [build for build in functions if "lr" in inspect.signature(build).parameters]
+    assert len(with_a_rate) > 30
+    for build in with_a_rate:
+        with pytest.raises(TypeError, match="takes lr= in place of Optax's learning_rate="):
+            build(learning_rate=0.5)

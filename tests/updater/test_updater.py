@@ -1,7 +1,10 @@
+import collections
 import copy
+import dataclasses
 import functools
 import warnings
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -44,8 +47,7 @@ KINDS = pytest.mark.parametrize("kind", ["chain", "foreign"])
 
 def _in_four_parts(updater, t, factor=lambda: 1):
     for i, part in enumerate(zip(*[tensor.chunk(4) for tensor in batch(t)], strict=True)):
-        # Late binding on purpose: it is what people write.
-        updater.apply(lambda: loss_of(updater.model, part) / 4 * factor(), accumulate=i < 3)  # noqa: B023
+        updater.apply(lambda x: loss_of(updater.model, x) / 4 * factor(), part, accumulate=i < 3)
 
 
 @KINDS
@@ -106,19 +108,66 @@ def test_each_micro_batch_is_replayed_with_its_own_draws_and_buffers_count_it_on
     assert model[1].num_batches_tracked == 4
 
 
-def test_a_scripts_global_variables_are_replayed_through_its_helpers():
-    script = (
-        "def loss():\n    seen.append(i)\n    return loss_of(updater.model, batch(i))\n"
-        "for i in range(3):\n    updater.apply(lambda: loss(), accumulate=i < 2)\n"
-    )
-    names = {
-        "updater": _sam_updater("chain", network()),
-        "seen": [],
-        "loss_of": loss_of,
-        "batch": batch,
-    }
-    exec(script, names)
-    assert (names["seen"], names["i"]) == ([0, 1, 2, 0, 1, 2], 2)
+@KINDS
+def test_a_function_that_accumulates_under_sam_needs_its_batch_as_arguments(kind):
+    updater = _sam_updater(kind, model := network())
+    for loss in (lambda: loss_of(model, batch()), functools.partial(lambda: model[0].bias.sum())):
+        with pytest.raises(ValueError, match="micro-batch as arguments"):
+            updater.apply(loss, accumulate=True)
+    assert all(param.grad is None for param in model.parameters())
+    fo.Updater(model, torch.optim.SGD(model.parameters())).apply(loss, accumulate=True)
+    assert model[0].bias.grad.eq(1).all()
+
+
+def test_accumulate_is_not_taken_for_a_batch():
+    updater = _sam_updater("chain", model := network())
+    for loss in (loss_of(model, batch()), lambda t=0: loss_of(model, batch(t))):
+        with pytest.raises(TypeError, match="accumulate= as a keyword"):
+            updater.apply(loss, True)
+
+
+@dataclasses.dataclass
+class _Batch:
+    x: torch.Tensor
+
+
+def _reused(kind):
+    """An argument, a function that takes the inputs out of it, and one that puts others in."""
+    x = batch()[0]
+    array, by_key, holder = x.numpy().copy(), collections.UserDict(x=x), _Batch(x)
+    with torch.inference_mode():
+        frozen = x.clone()
+    return {
+        "tensor": (x, lambda x: x, x.copy_),
+        "nested": ([{"x": x}], lambda nested: nested[0]["x"], x.copy_),
+        "mapping": (by_key, lambda by_key: by_key["x"], lambda new: by_key.update(x=new)),
+        "dataclass": (holder, lambda holder: holder.x, lambda new: setattr(holder, "x", new)),
+        "array": (array, torch.tensor, lambda new: numpy.copyto(array, new.numpy())),
+        "from_numpy": (torch.from_numpy(array), torch.clone, lambda new: array.fill(new[0, 0])),
+        "inference": (frozen, torch.clone, torch.inference_mode()(frozen.copy_)),
+    }[kind]
+
+
+@pytest.mark.parametrize("as_partial", [False, True])
+@pytest.mark.parametrize(
+    "kind", ["tensor", "nested", "mapping", "dataclass", "array", "from_numpy", "inference"]
+)
+def test_a_batch_that_was_overwritten_is_refused_and_nothing_moves(kind, as_partial):
+    argument, read, overwrite = _reused(kind)
+    updater = _sam_updater("chain", model := network())
+
+    def loss(given):
+        return model(read(given)).square().mean()
+
+    call = [functools.partial(loss, given=argument)] if as_partial else [loss, argument]
+    updater.apply(*call, accumulate=True)
+    updater.apply(*call)
+    before = snapshot(model, updater.optimizer)
+    updater.apply(*call, accumulate=True)
+    overwrite(batch(1)[0])
+    with pytest.raises(ValueError, match="was overwritten"):
+        updater.apply(*call)
+    same(snapshot(model, updater.optimizer), before)
 
 
 @KINDS
@@ -127,7 +176,7 @@ def test_a_failed_step_leaves_no_trace_in_the_next(kind):
     updater = _sam_updater(kind, model)
     with pytest.raises(StopIteration):
         _in_four_parts(updater, 9, lambda: next(calls))
-    with pytest.raises(ValueError, match=r"updater\.apply\(lambda"):
+    with pytest.raises(ValueError, match=r"updater\.apply\(loss_fn"):
         updater.apply(loss_of(model, batch()))
     _in_four_parts(updater, 0)
     _in_four_parts(_sam_updater(kind, twin), 0)
@@ -242,43 +291,6 @@ def test_bad_arguments_are_refused(arguments, message):
     model = network()
     with pytest.raises(ValueError, match=message):
         fo.Updater(model, torch.optim.SGD(model.parameters()), **arguments)
-
-
-def _bare_decorator(function):
-    return lambda: function()
-
-
-class _Timed:
-    def __init__(self, function):
-        self.function = function
-
-    def __call__(self):
-        return self.function()
-
-
-@pytest.mark.parametrize(
-    "decorate",
-    [
-        torch.autocast("cpu", enabled=False),
-        torch.enable_grad(),
-        torch.compiler.disable,
-        _bare_decorator,
-        _Timed,
-        lambda function: functools.partial(torch.enable_grad()(lambda f: f()), function),
-    ],
-    ids=["autocast", "enable_grad", "disable", "bare", "object", "argument"],
-)
-def test_a_decorated_loss_is_replayed_on_its_own_batch(decorate):
-    ours, theirs = network(), network()
-    updater = _sam_updater("chain", ours)
-    for t in range(3):
-        updater.apply(decorate(lambda: loss_of(ours, batch(t))), accumulate=t < 2)  # noqa: B023
-    plain_sam_step(
-        torch_headline(theirs.named_parameters()),
-        lambda: sum(loss_of(theirs, batch(t)) for t in range(3)).backward(),
-        max_norm=0.5,
-    )
-    close(weights(ours), weights(theirs))
 
 
 @pytest.mark.parametrize("scaled", [False, True])

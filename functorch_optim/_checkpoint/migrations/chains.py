@@ -1,11 +1,28 @@
 """The chains that earlier releases have saved, where they differ from today's."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
-CHANGED_DEFAULTS = (
-    "If it is from release 0.2 and has experts or routers, pass stacks=False to fo.soap or "
-    "fo.galore, and others=False to fo.muon_with_adamw or fo.hidden_matrices."
-)
+from ..._trees.hidden import fused_experts, usual_others
+from ..._trees.leaves import Leaves
+from ..._trees.selectors import min_ndim
+
+
+@contextlib.contextmanager
+def naming_changed_defaults(leaves: Leaves) -> Iterator[None]:
+    """Around a load. If it fails on a model with experts or routers, name the former defaults."""
+    try:
+        yield
+    except ValueError as error:
+        regrouped = usual_others(leaves) | fused_experts()._select(leaves)
+        if regrouped.isdisjoint(min_ndim(2)._select(leaves)):
+            raise
+        raise ValueError(
+            f"{error} If the checkpoint is from release 0.2, which did not tell experts and "
+            "routers from other matrices, it resumes exactly with stacks=False in fo.soap or "
+            "fo.galore, and with others=False in fo.muon_with_adamw or fo.hidden_matrices."
+        ) from None
 
 
 def former_signatures(chain: str) -> list[str]:

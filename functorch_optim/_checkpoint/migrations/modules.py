@@ -49,7 +49,8 @@ class _FormerModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         is_private = fullname.startswith(f"{_PACKAGE}._") and "__" not in fullname
-        return ModuleSpec(fullname, self, is_package=True) if is_private else None
+        may_be_a_folder = fullname.count(".") == 1
+        return ModuleSpec(fullname, self, is_package=may_be_a_folder) if is_private else None
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = functools.partial(_find, module.__name__)

@@ -40,5 +40,6 @@ def optimizer_attributes(pickled: Mapping[str, Any]) -> dict[str, Any]:
     if "_runner" in attributes:
         del attributes["_passes"]
         attributes["tx, module, compile"] = attributes.pop("_runner")
-        attributes["tree scalars, leaf scalars"] = {}, None
+        count = sum(len(group["params"]) for group in attributes["param_groups"])
+        attributes["tree scalars, leaf scalars"] = {}, [{} for _ in range(count)]
     return attributes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
@@ -52,6 +53,7 @@ class scale_by_belief(AdamMoments):
         return corrected_ratio(mean, v, s), {"exp_avg": m, "exp_avg_sq": v}
 
 
+@naming_our_keywords
 def adabelief(
     lr: NonNegative,
     *,

@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Hyper, MaskedDecay, NonNegative, Range, Size
 from ..._rule.numerics import lerp, safe_sqrt
 from ..._rule.promise import traceable
@@ -101,6 +102,7 @@ def _rms(x: Tensor) -> Tensor:
     return safe_sqrt(x.square().sum() / max(x.numel(), 1))
 
 
+@naming_our_keywords
 def adafactor(
     lr: NonNegative = 1e-2,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, Size
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
@@ -52,6 +53,7 @@ class scale_by_rss(Rule):
         return grad / (safe_sqrt(v) + s.eps) * s.decay_factor, {"sum": v}
 
 
+@naming_our_keywords
 def adagrad(
     lr: NonNegative = 1e-2,
     *,

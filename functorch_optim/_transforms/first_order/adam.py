@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import average_square, lerp, safe_sqrt
 from ..._rule.promise import traceable
@@ -109,6 +110,7 @@ class scale_by_adam(AdamMoments):
         return corrected_ratio(m, v, s), new
 
 
+@naming_our_keywords
 def adam(
     lr: NonNegative = 1e-3,
     *,
@@ -142,6 +144,7 @@ def adam(
     return descend(direction, lr, weight_decay, mask, maximize, decoupled_weight_decay)
 
 
+@naming_our_keywords
 def adamw(
     lr: NonNegative = 1e-3,
     *,

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
@@ -52,6 +53,7 @@ class scale_by_adamax(Rule):
         return m / v * s.correction, {"exp_avg": m, "exp_inf": v}
 
 
+@naming_our_keywords
 def adamax(
     lr: NonNegative = 2e-3,
     *,

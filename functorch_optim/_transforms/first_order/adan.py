@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, ThreeBetas, Traits
 from ..._rule.numerics import average_square, lerp, safe_sqrt
 from ..._rule.promise import traceable
@@ -93,6 +94,7 @@ class proximal_descent(Rule):
         return torch.addcmul(grad, param, s.weight_decay) * s.minus_step_size, {}
 
 
+@naming_our_keywords
 def adan(
     lr: NonNegative,
     *,

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, ThreeBetas
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
@@ -60,6 +61,7 @@ class scale_by_ademamix(AdamMoments):
         return corrected_ratio(m + n * s.slow_weight, v, s), new
 
 
+@naming_our_keywords
 def ademamix(
     lr: NonNegative,
     *,

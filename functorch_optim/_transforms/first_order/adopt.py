@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, Positive
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
@@ -63,6 +64,7 @@ class scale_by_adopt(AdamMoments):
         return m, {"exp_avg": m, "exp_avg_sq": second_moment(grad, state, s)}
 
 
+@naming_our_keywords
 def adopt(
     lr: NonNegative = 1e-3,
     *,

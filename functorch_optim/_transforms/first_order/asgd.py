@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
@@ -64,6 +65,7 @@ class scale_by_asgd(Rule):
         return update, {"ax": lerp(state["ax"], param + update, s.average_weight)}
 
 
+@naming_our_keywords
 def asgd(
     lr: NonNegative = 1e-2,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
@@ -49,6 +50,7 @@ class scale_by_lion(Rule):
         return sign, {"exp_avg": lerp(state["exp_avg"], grad, s.one_minus_beta2)}
 
 
+@naming_our_keywords
 def lion(
     lr: NonNegative,
     *,

@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Decay, Fraction, NonNegative, Traits, is_number
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
@@ -56,6 +57,7 @@ class trace(Rule):
         return update, {"momentum_buffer": buffer}
 
 
+@naming_our_keywords
 def sgd(
     lr: NonNegative = 1e-3,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
@@ -58,6 +59,7 @@ class scale_by_nadam(AdamMoments):
         return n / (safe_sqrt(v) + s.corrected_eps), {"exp_avg": m, "exp_avg_sq": v}
 
 
+@naming_our_keywords
 def nadam(
     lr: NonNegative = 2e-3,
     *,

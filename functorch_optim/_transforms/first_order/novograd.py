@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, MaskedDecay, NonNegative
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
@@ -65,6 +66,7 @@ class scale_by_novograd(Rule):
         return m, {"exp_avg": m}
 
 
+@naming_our_keywords
 def novograd(
     lr: NonNegative,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
@@ -58,6 +59,7 @@ class scale_by_optimistic_gradient(Rule):
         return torch.addcmul(grad * s.alpha, change, s.optimism), {"previous": grad}
 
 
+@naming_our_keywords
 def optimistic_adam(
     lr: NonNegative = 1e-3,
     *,

@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Decay, MaskedDecay, NonNegative, Positive, Range, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
@@ -116,6 +117,7 @@ def _estimates_state(grad: Tensor, state: LeafState, param: Tensor, s: Scalars) 
     }
 
 
+@naming_our_keywords
 def prodigy(
     lr: NonNegative = 1.0,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
@@ -50,6 +51,7 @@ class scale_by_radam(AdamMoments):
         return m / denominator * s.size, {"exp_avg": m, "exp_avg_sq": v}
 
 
+@naming_our_keywords
 def radam(
     lr: NonNegative = 1e-3,
     *,

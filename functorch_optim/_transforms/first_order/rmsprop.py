@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Fraction, NonNegative
 from ..._rule.numerics import average_square, lerp, safe_sqrt
 from ..._rule.promise import traceable
@@ -64,6 +65,7 @@ class scale_by_rms(Rule):
         return grad / (safe_sqrt(v) + s.eps), new
 
 
+@naming_our_keywords
 def rmsprop(
     lr: NonNegative = 1e-2,
     *,

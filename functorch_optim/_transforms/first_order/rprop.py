@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Hyper, NonNegative, Range
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
@@ -57,6 +58,7 @@ class scale_by_rprop(Rule):
         return -kept.sign() * size, {"prev": kept, "step_size": size}
 
 
+@naming_our_keywords
 def rprop(
     lr: NonNegative = 1e-2,
     *,

@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, Decay, Hyper, MaskedDecay, NonNegative, Range, Traits
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
 from ..._rule.promise import traceable
@@ -114,6 +115,7 @@ class scale_by_schedule_free(_Averaging):
         return update, {**new, "exp_avg_sq": v}
 
 
+@naming_our_keywords
 def schedule_free_adamw(
     lr: NonNegative = 2.5e-3,
     *,
@@ -198,6 +200,7 @@ class scale_by_schedule_free_sgd(_Averaging):
         return _averaged(grad, state, param, s)
 
 
+@naming_our_keywords
 def schedule_free_sgd(
     lr: NonNegative = 1.0,
     *,

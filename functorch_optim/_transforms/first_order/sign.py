@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Rule, Stepped
@@ -29,6 +30,7 @@ class scale_by_sign(Rule):
         return grad.sign(), {}
 
 
+@naming_our_keywords
 def sign_sgd(lr: NonNegative) -> GradientTransformation:
     """SignSGD: `scale_by_sign`, then the learning rate.
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
@@ -38,6 +39,7 @@ class scale_by_sparse_adam(AdamMoments):
         return adam_step(grad, state, s)
 
 
+@naming_our_keywords
 def sparse_adam(
     lr: NonNegative = 1e-3,
     *,

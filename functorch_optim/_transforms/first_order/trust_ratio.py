@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
@@ -63,6 +64,7 @@ class scale_by_trust_ratio(Rule):
         return grad * s.ratio, {}
 
 
+@naming_our_keywords
 def lamb(
     lr: NonNegative,
     *,
@@ -91,6 +93,7 @@ def lamb(
     )
 
 
+@naming_our_keywords
 def lars(
     lr: NonNegative,
     *,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, Size
 from ..._rule.promise import traceable
 from ..._rule.rule import LeafState, Stepped
@@ -46,6 +47,7 @@ class scale_by_yogi(AdamMoments):
         return corrected_ratio(m, v, s), {"exp_avg": m, "exp_avg_sq": v}
 
 
+@naming_our_keywords
 def yogi(
     lr: NonNegative, *, betas: Betas = (0.9, 0.999), eps: NonNegative = 1e-3
 ) -> GradientTransformation:

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, PositiveCount
 from ..._rule.numerics import decomposed
 from ..._rule.promise import traceable
@@ -99,6 +100,7 @@ def _right_vectors(x: Tensor) -> Tensor:
     return vectors
 
 
+@naming_our_keywords
 def galore(
     lr: NonNegative = 1e-3,
     *,

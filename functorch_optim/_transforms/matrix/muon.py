@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._compat.stacks import past_vmap
 from ..._rule.fields import Betas, Count, Fraction, NonNegative, PositiveCount, Range, Traits
 from ..._rule.numerics import lerp
@@ -156,6 +157,7 @@ class scale_by_muon(OnMatrices):
         return self._as_leaf(x, grad), {"momentum_buffer": m}
 
 
+@naming_our_keywords
 def muon(
     lr: NonNegative = 1e-3,
     *,
@@ -218,6 +220,7 @@ def muon(
     return descend(direction, lr, weight_decay, mask, decoupled=True)
 
 
+@naming_our_keywords
 def muon_with_adamw(
     lr: NonNegative = 1e-3,
     *,

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Count, Decay, Fraction, NonNegative, PositiveCount
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
 from ..._rule.promise import traceable
@@ -74,6 +75,7 @@ class scale_by_row_rms(OnMatrices):
         return update, {"second_momentum_buffer": v}
 
 
+@naming_our_keywords
 def normuon(
     lr: NonNegative = 1e-3,
     *,
@@ -133,6 +135,7 @@ def normuon(
     return descend(chain(orthogonal, even), lr, weight_decay, mask, decoupled=True)
 
 
+@naming_our_keywords
 def normuon_with_adamw(
     lr: NonNegative = 1e-3,
     *,

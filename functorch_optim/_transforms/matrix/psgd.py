@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, Decay, Fraction, NonNegative, Positive, Range, Seed
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
@@ -203,6 +204,7 @@ def _balanced(factors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {axis: q * gains[axis] for axis, q in factors.items()}
 
 
+@naming_our_keywords
 def psgd_kron(
     lr: NonNegative = 3e-4,
     *,

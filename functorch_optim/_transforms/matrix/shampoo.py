@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Decay, NonNegative, PositiveCount, Range
 from ..._rule.numerics import decomposed, safe_divide, scalar_dtype
 from ..._rule.promise import traceable
@@ -129,6 +130,7 @@ def _init(block: Tensor) -> LeafState:
     return state
 
 
+@naming_our_keywords
 def shampoo(
     lr: NonNegative = 1e-3,
     *,

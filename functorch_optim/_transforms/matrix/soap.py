@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Count, Decay, NonNegative, PositiveCount
 from ..._rule.numerics import decomposed, scalar_dtype
 from ..._rule.promise import traceable
@@ -130,6 +131,7 @@ def _eigenbasis(gram: Tensor) -> Tensor:
     return decomposed(lambda x: torch.linalg.eigh(x).eigenvectors, wide).flip(1).to(gram.dtype)
 
 
+@naming_our_keywords
 def soap(
     lr: NonNegative = 3e-3,
     *,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._plan.tree_rule import TreeRule
 from ..._rule.fields import NonNegative, PositiveCount, Size
 from ..._rule.numerics import promote, safe_divide
@@ -113,6 +114,7 @@ def _two_loops(g: Tensor, s: Tensor, y: Tensor, pairs: Tensor, scale: Tensor | f
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
 
+@naming_our_keywords
 def lbfgs(
     lr: NonNegative = 1.0,
     *,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._plan.tree_rule import TreeRule
 from ..._precision.random_bits import stream_of
 from ..._rule.fields import NonNegative, Range, Seed, Size
@@ -82,6 +83,7 @@ class differentially_private_aggregate(TreeRule):
         return examples.tree(list(means)), {**state, "noise_step": step}
 
 
+@naming_our_keywords
 def dpsgd(
     lr: NonNegative,
     *,

@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, NonNegative, PositiveCount, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
@@ -156,6 +157,7 @@ class gsam_descent(Rule):
         return grad - across * s.alpha, {}
 
 
+@naming_our_keywords
 def gsam(
     rho: NonNegative = 0.05,
     *,

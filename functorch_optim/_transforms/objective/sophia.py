@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.any_member import in_any_member
+from ..._compat.optax_keywords import naming_our_keywords
 from ..._plan.tree_rule import TreeRule
 from ..._rule.fields import Betas, NonNegative, Positive, PositiveCount, Seed
 from ..._rule.numerics import lerp, promote
@@ -80,6 +81,7 @@ class scale_by_sophia(TreeRule):
         return map_leaves(clipped, m, h), {"exp_avg": m, "hessian": h, "step": state["step"] + 1}
 
 
+@naming_our_keywords
 def sophia(
     lr: NonNegative,
     *,

@@ -1,0 +1,1 @@
+"""Param groups: making them from a chain, and reading them back at each step."""

@@ -1,0 +1,1 @@
+"""`optimizer.state`, and keeping the engine in line with it."""

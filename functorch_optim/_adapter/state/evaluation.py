@@ -1,0 +1,92 @@
+"""Swapping evaluation weights in and out of the model."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._plan.plan import Plan
+from ..._step.evaluation import eval_weights
+from ..._trees.messages import listing
+from ..._trees.shards import local
+from ..groups.params import params_of
+from ..resharding import resharding
+from .adapter import AdapterState
+from .unlisted import listed, scalars_in
+
+TRAIN_MODE = "train_mode"  # Each group has this key, if the chain has evaluation weights.
+TRAIN_PARAMS = "train_params"  # It is in the state, so that a checkpoint in eval mode resumes.
+
+
+def in_eval_mode(optimizer: torch.optim.Optimizer) -> bool:
+    return not optimizer.param_groups[0].get(TRAIN_MODE, True)
+
+
+def require_train_mode(optimizer: torch.optim.Optimizer) -> None:
+    if in_eval_mode(optimizer):
+        raise ValueError("The model holds evaluation weights. Call optimizer.train() first.")
+
+
+@torch.inference_mode(False)  # Lightning validates in it, and training could not use its tensors.
+@torch.no_grad()
+def set_mode(optimizer: torch.optim.Optimizer, adapter: AdapterState, train: bool) -> None:
+    groups = optimizer.param_groups
+    if TRAIN_MODE not in groups[0] or in_eval_mode(optimizer) != train:
+        return
+    plan = adapter.current(optimizer).plan
+    records = adapter.unlisted.records(groups, optimizer.state)
+    replaced = []
+    for leaf, param in enumerate(params_of(groups)):
+        entry = optimizer.state.get(param, {})
+        held = scalars_in(records[leaf]) | listed(entry)
+        if held and not train:
+            entry[TRAIN_PARAMS] = param.detach().clone()
+            param.copy_(_evaluated(plan, leaf, param, held))
+        elif TRAIN_PARAMS in held:
+            weights = held[TRAIN_PARAMS].to(param.device)
+            if _still_holds(param, _evaluated(plan, leaf, weights, held)):
+                param.copy_(weights)
+            else:
+                replaced.append(plan.leaves.names[leaf])
+            del entry[TRAIN_PARAMS]
+    for group in groups:
+        group[TRAIN_MODE] = train
+    torch.clear_autocast_cache()
+    reshard = resharding(adapter.module)
+    reshard()
+    if replaced:
+        warnings.warn(
+            f"The weights of {listing(replaced)} were changed in eval mode, as by loading a model. "
+            "Training goes on from the new weights, but with the old optimizer state, averages "
+            "included. Load the optimizer's checkpoint too, or build a new optimizer.",
+            stacklevel=5,
+        )
+
+
+def add_training_weights(optimizer: torch.optim.Optimizer) -> None:
+    """State that is made in eval mode needs them, as a place for a checkpoint to fill."""
+    if not in_eval_mode(optimizer):
+        return
+    for param in params_of(optimizer.param_groups):
+        if param in optimizer.state:
+            optimizer.state[param][TRAIN_PARAMS] = param.detach().clone()
+
+
+def _evaluated(plan: Plan, leaf: int, weights: Tensor, held: dict[str, Any]) -> Tensor:
+    """A leaf's evaluation weights. Offloaded state is brought to them for as long as it is read."""
+    beside = {}
+    for key, value in held.items():
+        beside[key] = value.to(weights.device) if isinstance(value, Tensor) else value
+    return eval_weights(plan, leaf, weights, beside)
+
+
+def _still_holds(param: Tensor, evaluated: Tensor) -> bool:
+    """Whether they are equal up to the rounding of a cast, or of another device."""
+    now = local(param)
+    then = local(evaluated)
+    if now.shape != then.shape or not now.numel():
+        return now.shape == then.shape
+    spacing = 2 * max(torch.finfo(now.dtype).eps, torch.finfo(then.dtype).eps)
+    margin = spacing * float(then.nan_to_num().abs().max())
+    return torch.allclose(now.to(then.dtype), then, rtol=0, atol=margin, equal_nan=True)

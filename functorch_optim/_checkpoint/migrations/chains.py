@@ -19,7 +19,7 @@ def naming_changed_defaults(leaves: Leaves) -> Iterator[None]:
         if regrouped.isdisjoint(min_ndim(2)._select(leaves)):
             raise
         raise ValueError(
-            f"{error} If the checkpoint is from release 0.2, which did not tell experts and "
+            f"{error} If the checkpoint is from before release 0.3, which tells experts and "
             "routers from other matrices, it resumes exactly with stacks=False in fo.soap or "
             "fo.galore, and with others=False in fo.muon_with_adamw or fo.hidden_matrices."
         ) from None

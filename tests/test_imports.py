@@ -9,7 +9,8 @@ import pytest
 from .test_docs import ROOT
 
 PACKAGE = ROOT / "functorch_optim"
-_TABLE = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+_FOLDERS = (ROOT / "docs/architecture.md").read_text("utf-8").split("\n## ")[1]
+_TABLE = re.findall(r"^\| `(\w+)/` \|", _FOLDERS, re.M)
 # `tx.init` and `tx.update` are methods of the base class, and the step is built on that class.
 UPWARD = {("_rule/transformation.py", "_step")}
 

@@ -73,6 +73,7 @@ class _LikeTorch(_Optimizer):
 
     _signature: ClassVar[inspect.Signature]
     _build: ClassVar[Callable[..., Any]]
+    _stands_in = True
 
     def __init_subclass__(cls, chain: Callable[..., Any] | None = None) -> None:
         super().__init_subclass__()
@@ -182,6 +183,8 @@ class AdamW8bit(_Optimizer):
     `block_wise` and `is_paged` have no effect: a block has 64 values, and nothing is paged. It
     loads the checkpoints of `torch.optim.AdamW`, but not those of the two namesakes.
     """
+
+    _stands_in = True
 
     def __init__(
         self,

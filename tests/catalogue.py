@@ -62,11 +62,11 @@ _REQUIRED = {
     "max_backtracking_steps": 8,
     "l2_norm_clip": 1.0,
     "noise_multiplier": 0.5,
-    "seed": 3,
 }
 # Values that switch on what the defaults leave off.
 _OPTIONAL = {"lr": RATE, "weight_decay": 0.1, "momentum": 0.9, "sync_period": 3}
 _OPTIONAL |= {"precondition_frequency": 2, "update_proj_gap": 2, "rank": 2, "head": False}
+_OPTIONAL |= {"embeddings": False, "partial_derivative": True}
 # Among equal eigenvalues a last digit picks the basis. Axes this short have none in these tests.
 _OPTIONAL |= {"max_precond_dim": 3}
 
@@ -81,6 +81,8 @@ def _builds_a_transformation(value):
 
 def build(name, **overrides):
     arguments = {"tx": fo.scale_by_adam()} if name in ("masked", "cautious", "compared") else {}
+    if name in ("dpsgd", "differentially_private_aggregate"):
+        arguments["seed"] = 3  # Otherwise no two runs would agree.
     for key, parameter in inspect.signature(getattr(fo, name)).parameters.items():
         if parameter.default is not parameter.empty:
             arguments.update({key: _OPTIONAL[key]} if key in _OPTIONAL else {})

@@ -34,15 +34,16 @@ def _add_among_all(
     optimizer: torch.optim.Optimizer, adapter: AdapterState, added: Sequence[ParamGroup]
 ) -> Plan:
     existing = optimizer.param_groups
-    new = split_groups(adapter.tx, adapter.aliases(), existing, added, partial=False)
+    new = split_groups(adapter.tx, adapter.model_facts(), existing, added, partial=False)
     groups = _with_defaults(optimizer, adapter, new.groups)
     every = [*existing, *groups]
-    ungrouped = UngroupedPlan(adapter.tx, every, adapter.aliases())
+    ungrouped = UngroupedPlan(adapter.tx, every, adapter.model_facts())
     reader = GroupReader(ungrouped, every, optimizer.state, adapter.optional)
     if existing:
         adapter.current(optimizer).schedules.check(existing, adapter.tree_scalars(optimizer))
     else:
         optimizer.defaults.update(adapter.without_optional(new.defaults))
+    adapter.multiples.add(ungrouped, every, first=len(existing))
     _append(optimizer, adapter, reader.plan, groups)
     adapter.adopt(optimizer, reader)
     reader.schedules.show(existing, adapter.tree_scalars(optimizer))
@@ -57,13 +58,14 @@ def _add_by_themselves(
     sample = dict(existing[0])
     for key in sample.keys() & PER_PARAM_KEYS:
         sample[key] = sample[key][:1]
-    names = adapter.names.of(params_of([sample, *added]))
-    new = split_groups(adapter.tx, names, existing, added, partial=True)
+    model = adapter.model_facts(only=params_of([sample, *added]))
+    new = split_groups(adapter.tx, model, existing, added, partial=True)
     groups = _with_defaults(optimizer, adapter, new.groups)
     seen = [sample, *groups]
-    ungrouped = UngroupedPlan(adapter.tx, seen, names, partial=True)
+    ungrouped = UngroupedPlan(adapter.tx, seen, model, partial=True)
     reader = GroupReader(ungrouped, seen, {}, adapter.optional)
     reader.schedules.show(seen, adapter.tree_scalars(optimizer))
+    adapter.multiples.add(ungrouped, seen, first=1)
     _append(optimizer, adapter, reader.plan, groups)
     return reader.plan
 

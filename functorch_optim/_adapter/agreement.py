@@ -1,8 +1,9 @@
 """Building an optimizer together with the other ranks, so that all refuse what one of them must."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from .._rule.promise import missing_promise
 from .._rule.roles import Ascent
 from .._rule.rule import options_only
 from .._tracing.formula import formula_of
-from .._trees.names import aliases_in
+from .._trees.names import Layers, aliases_in, layers_in
 from .._trees.shards import first_position, local
 from .groups.params import UNNAMED, Names, ParamGroup, params_of, with_shapes
 from .ranks import spans_the_tree
@@ -24,8 +25,16 @@ _SAME_WEIGHTS = "replicas= needs the same chain and the same weights or shards"
 _SAME_SUMS = "pipeline= needs the same sums in the same order"
 
 
-def held_elsewhere(pipeline: Any, module: nn.Module | None, groups: Sequence[ParamGroup]) -> Names:
-    """The other ranks' named parameters, so that patterns and layer decay see the whole model."""
+class Elsewhere(NamedTuple):
+    """What a pipeline's other ranks hold, so that patterns and layer decay see the whole model."""
+
+    names: Names  # The keys are stand-ins, which have only the parameters' shapes.
+    layers: Layers
+
+
+def held_elsewhere(
+    pipeline: Any, module: nn.Module | None, groups: Sequence[ParamGroup]
+) -> Elsewhere:
     named = {}
     for group in groups:
         for name, param in zip(group.get("param_names", ()), group["params"], strict=False):
@@ -35,14 +44,16 @@ def held_elsewhere(pipeline: Any, module: nn.Module | None, groups: Sequence[Par
     mine = {}
     for names, param in zip(named.values(), with_shapes(list(named)), strict=True):
         mine[names[0]] = names, param.shape
+    layers = Layers() if module is None else layers_in(module)
     everyones = {}
-    for theirs in _gathered(mine, pipeline):
+    for theirs, their_layers in _gathered((mine, layers), pipeline):
         everyones.update(theirs)
+        layers = layers.union(their_layers)
     stand_ins = {}
     for key, (names, shape) in everyones.items():
         if mine and key not in mine:
             stand_ins[torch.empty(shape, device="meta")] = names
-    return stand_ins
+    return Elsewhere(stand_ins, layers)
 
 
 def planned_together(
@@ -128,6 +139,12 @@ def _shared_problem(group: Any, problem: str | None, facts: list[str], needed: s
                     f"has {other}. Check the group, and build the optimizer alike on each rank."
                 )
     return None
+
+
+def on_device_of(groups: Sequence[ParamGroup]) -> contextlib.AbstractContextManager[None]:
+    """NCCL sends objects through the current device, which a script need not have set."""
+    devices = [param.device for param in params_of(groups) if param.device.type != "cpu"]
+    return torch.accelerator.device_index(devices[0].index if devices else None)
 
 
 def _gathered(mine: Any, group: Any) -> list[Any]:

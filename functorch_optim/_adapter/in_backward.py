@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from .._compat.lightning_closure import is_clipped_by_lightning
-from .._compat.torch_private import after_backward, ask_scalers_to_announce
+from .._compat.torch_private import after_backward, forget_scaler
 from .._engine.engine import PartialStep
 from .._engine.layout import PACK_BELOW
 from .._plan.builder import stages_without_leaves
@@ -22,10 +22,12 @@ from .._rule.transformation import GradientTransformation
 from .._trees.leaves import is_dtensor
 from .._trees.shards import has_other_ranks
 from .agreement import why_leaves_mix
+from .freed import FreedGradient
 from .groups.params import params_of
 from .groups.values import Source
 from .state.adapter import AdapterState
 from .state.evaluation import require_train_mode
+from .streams import GradientStreams
 
 # Gradients wait until they are this fraction of all values, because each call has a fixed cost.
 BUCKETS = 32
@@ -73,6 +75,7 @@ def check_averaged(params: Sequence[Any]) -> None:
 
 
 def refuse_lightnings_clip(closure: object) -> None:
+    """A `FreedGradient` would refuse it too, but only after the first step."""
     if is_clipped_by_lightning(closure):
         raise ValueError(
             "With step_in_backward, no gradient is left for Lightning to clip. Drop "
@@ -89,6 +92,17 @@ def take_over(optimizer: torch.optim.Optimizer, adapter: AdapterState) -> None:
 def _remove(handles: list[RemovableHandle]) -> None:
     while handles:
         handles.pop().remove()
+
+
+def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """A hook that does not keep the method's object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(tensor: Tensor) -> None:
+        if (call := reference()) is not None:
+            call(tensor)
+
+    return hook
 
 
 @dataclasses.dataclass
@@ -124,13 +138,16 @@ class BackwardSteps:
         self._lock = threading.RLock()  # Each GPU has a thread of its own in a backward pass.
         # For each newer optimizer, the identities of its parameters.
         self._newer = weakref.WeakKeyDictionary[AdapterState, set[int]]()
+        self._marked: list[Tensor] = []  # Each of these has a `FreedGradient`.
+        self._markers: dict[tuple[Any, ...], FreedGradient] = {}
         _alive.add(self)
         self.forget()
         weakref.finalize(self, _remove, self._handles)
-        ask_scalers_to_announce(optimizer)
         self.hook(optimizer)
 
     def forget(self) -> None:
+        self.unmark()
+        self._streams = GradientStreams()
         self._arrived: set[int] = set()
         self._stepped: set[int] = set()
         # Small parameters wait by themselves, because a call for one takes its whole pack.
@@ -153,15 +170,31 @@ class BackwardSteps:
             return
         check_averaged(params)
         _remove(self._handles)
-        method = weakref.WeakMethod(self._arrive)
-
-        def arrive(param: Tensor) -> None:
-            if (call := method()) is not None:
-                call(param)
-
-        self._handles += [p.register_post_accumulate_grad_hook(arrive) for p in params]  # type: ignore[no-untyped-call]
+        arrive = _weakly(self._arrive)
+        unmark = _weakly(self.unmark)
+        for param in params:
+            self._handles.append(param.register_hook(unmark))  # type: ignore[no-untyped-call]
+            self._handles.append(param.register_post_accumulate_grad_hook(arrive))  # type: ignore[no-untyped-call]
         self._hooked = list(map(id, params))
         self._bucket_size = sum(param.numel() for param in params) // BUCKETS
+
+    def _mark(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make any use of the freed gradients raise, from the end of a backward pass on."""
+        self._marked = [p for p in params_of(optimizer.param_groups) if id(p) in self._stepped]
+        for param in self._marked:
+            form = param.shape, param.dtype, param.device
+            if form not in self._markers:
+                self._markers[form] = FreedGradient.like(param)
+            param.grad = self._markers[form]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def unmark(self, _: Tensor | None = None) -> None:
+        """This also runs before any gradient is accumulated, which must not be added to a mark."""
+        with self._lock:
+            while self._marked:
+                param = self._marked.pop()
+                if isinstance(param.grad, FreedGradient):
+                    param.grad = None
 
     @property
     def _was_interrupted(self) -> bool:
@@ -180,6 +213,7 @@ class BackwardSteps:
         if optimizer is None or any(id(param) in ids for ids in self._newer.values()):
             return
         with self._lock:
+            self.unmark()
             if self._was_interrupted:  # The loop has skipped that batch.
                 self.forget()
             if id(param) in self._arrived:
@@ -195,6 +229,7 @@ class BackwardSteps:
                 require_train_mode(optimizer)
                 check_averaged([p for p in params_of(optimizer.param_groups) if p.requires_grad])
             self._arrived.add(id(param))
+            self._streams.note(param)
             if not (self._small.params or self._large.params):
                 self._step_at_the_end()
             bucket = self._small if param.numel() < PACK_BELOW else self._large
@@ -206,6 +241,8 @@ class BackwardSteps:
         def ending() -> None:
             with self._lock:
                 self._step(self._large.take_all() + self._small.take_all())
+                if (optimizer := self._optimizer()) is not None:
+                    self._mark(optimizer)
             self._endings = [other for other in self._endings if other is not reference]
 
         reference = weakref.ref(ending)
@@ -217,20 +254,26 @@ class BackwardSteps:
         optimizer = self._optimizer()
         if not params or optimizer is None:
             return
+        self.unmark()
         chosen = set(map(id, params))
         flags = [id(param) in chosen for param in params_of(optimizer.param_groups)]
-        self._settings = self._settings or self._adapter.current(optimizer).settings()
-        self._adapter.step(optimizer, {}, partial=PartialStep(flags, is_last=False))
+        is_first = not self._stepped
+        with self._streams.joined(params):
+            self._adapter.step(optimizer, {}, partial=PartialStep(flags, is_last=False))
+        if is_first:
+            self._settings = self._adapter.current(optimizer).settings()
         self._stepped |= chosen
         for param in params:
             param.grad = None
 
     def finish(self, optimizer: torch.optim.Optimizer) -> None:
         """Step the parameters that no backward pass has, and advance the whole tree's state."""
+        self.unmark()
         params = params_of(optimizer.param_groups)
         rest = [id(param) not in self._stepped for param in params]
         problem = self._problem(optimizer, [p for p in params if id(p) in self._stepped])
-        self._adapter.step(optimizer, {}, partial=PartialStep(rest, is_last=True))
+        with self._streams.joined(params):
+            self._adapter.step(optimizer, {}, partial=PartialStep(rest, is_last=True))
         self.forget()
         for param in params:  # As after any step in backward, a loop needs no zero_grad.
             param.grad = None
@@ -242,7 +285,7 @@ class BackwardSteps:
 
     def _problem(self, optimizer: torch.optim.Optimizer, stepped: Sequence[Tensor]) -> str | None:
         """What a loop has done after the backward pass, in the belief that the step was to come."""
-        if hasattr(optimizer, "found_inf"):
+        if forget_scaler(optimizer):
             return "So they took a GradScaler's scaled gradients. Use bf16, and no scaler."
         if any(param.grad is not None for param in stepped):
             return f"So a gradient that was set after it had no effect. {_DROP}"

@@ -30,6 +30,12 @@ def steps_in_backward(optimizer: Any) -> bool:
     return isinstance(optimizer, Optimizer) and optimizer._in_backward is not None
 
 
+def free_gradients(optimizer: Optimizer) -> None:
+    """After a backward pass that has stepped, for a loop that measures but does not clip them."""
+    assert optimizer._in_backward is not None
+    optimizer._in_backward.unmark()
+
+
 def plan_of(optimizer: Optimizer) -> Plan:
     return optimizer._adapter.plan(optimizer)
 
@@ -41,7 +47,10 @@ def has_sam(optimizer: Optimizer) -> bool:
 def perturber_for(
     params: Sequence[Tensor], sam: GradientTransformation, model: nn.Module
 ) -> Optimizer:
-    """An optimizer that never steps, and perturbs all the parameters of a foreign one."""
+    """An optimizer that never steps, and perturbs all the parameters of a foreign one.
+
+    `sam` must waive the check that a chain descends.
+    """
     perturber = Optimizer(params, sam, module=model)
     # These are all that the norm is to span, even if they are only a part of the model.
     perturber._adapter.peers = Peers(are_declared=True)

@@ -1,6 +1,7 @@
 """The adapter: any chain as a `torch.optim.Optimizer`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -10,20 +11,23 @@ from torch.amp.grad_scaler import GradScaler
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._checkpoint.functional import check_may_be_saved
 from .._checkpoint.migrations.pickles import optimizer_attributes
-from .._compat.torch_private import is_profiled, with_step_hooks
-from .._plan.order import warn_if_climbing
+from .._compat.torch_private import WatchingScalers, is_profiled, with_step_hooks
+from .._plan.order import refuse_climbing
 from .._rule.fields import Field, checked
 from .._rule.transformation import GradientTransformation, State, require_transformation
 from .adding import add_groups
-from .agreement import held_elsewhere, planned_together
+from .agreement import held_elsewhere, on_device_of, planned_together
 from .checkpoint.load import Load
 from .checkpoint.report import LoadReport
 from .checkpoint.save import completed, only_shown_state
 from .closures.second_pass import Loop, Passes
+from .groups.lost_decay import check_decay_is_kept
 from .groups.params import Params, as_groups, module_of, params_of, with_lists
+from .groups.ungrouped import UngroupedPlan
 from .in_backward import BackwardSteps, check_chain, take_over
-from .ranks import Peers, peers_of, refuse_private_replicas, shard_owned_state
+from .ranks import Peers, peers_of, shard_owned_state
 from .state.adapter import AdapterState
 from .state.evaluation import require_train_mode, set_mode
 from .state.metrics import metrics_of
@@ -33,11 +37,12 @@ from .stepping import take_step
 # These keys of a pickle hold plain values, so that it names no private class.
 _ARGUMENTS = "tx, module, compile"
 _IN_BACKWARD = "step_in_backward"
+_HAS_MULTIPLES = "follows fo.times"
 _UNLISTED = "tree scalars, leaf scalars"
 Loss = TypeVar("Loss")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(WatchingScalers, torch.optim.Optimizer):
     """A chain as a real `torch.optim.Optimizer`.
 
     `param_groups` show the chain's hyperparameters and are read at every step, so torch's
@@ -70,6 +75,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _in_backward: BackwardSteps | None = None
     _torch_keys: ClassVar[frozenset[str] | None] = None  # Those of the torch class it replaces.
+    _stands_in: ClassVar[bool] = False  # If so, its arguments are only defaults for the groups.
 
     def __init__(
         self,
@@ -92,13 +98,16 @@ class Optimizer(torch.optim.Optimizer):
         # The base class adds groups one at a time, but patterns must see all of them at once.
         # It is named, because a class that replaces one of torch's also inherits from that.
         torch.optim.Optimizer.__init__(self, [{"params": []}], {})
-        groups = as_groups(params)
-        if peers.ranks.pipeline is not None:
-            groups = with_lists(groups)
-            self._adapter.elsewhere = held_elsewhere(peers.ranks.pipeline, module, groups)
-        plan = planned_together(self, peers.ranks, lambda: add_groups(self, self._adapter, groups))
-        refuse_private_replicas(plan)
-        warn_if_climbing(plan.distinct_routes, stacklevel=2)
+        groups = with_lists(as_groups(params))
+        if not self._stands_in:
+            check_decay_is_kept(tx, groups)
+        with on_device_of(groups) if peers.are_declared else contextlib.nullcontext():
+            if peers.ranks.pipeline is not None:
+                self._adapter.elsewhere = held_elsewhere(peers.ranks.pipeline, module, groups)
+            add = functools.partial(add_groups, self, self._adapter, groups)
+            plan = planned_together(self, peers.ranks, add)
+        peers.refuse_private_replicas(plan)
+        refuse_climbing(plan.distinct_routes)
         take_over(self, self._adapter)
         if step_in_backward:
             self._in_backward = BackwardSteps(self, self._adapter)
@@ -224,6 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         if self._in_backward is not None:
             self._in_backward.require_no_open_step("a checkpoint")
+        self._check_may_be_saved()
         shard_owned_state(self)
 
         def complete(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -263,9 +273,18 @@ class Optimizer(torch.optim.Optimizer):
             raise
         return load.report()
 
+    def _check_may_be_saved(self) -> None:
+        if self.state:
+            check_may_be_saved(self._adapter.gates, self._adapter.tree_scalars(self))
+
+    def _refuses_scalers(self) -> bool:
+        """Whether a `GradScaler` that called `step` now would make it use scaled gradients."""
+        return self._in_backward is not None or self._passes.awaits_closure(self)
+
     def __getstate__(self) -> dict[str, Any]:
         adapter = self._adapter
         _refuse_pipeline(adapter, "A pickle or a copy")
+        self._check_may_be_saved()
         attributes = super().__getstate__()
         attributes[_ARGUMENTS] = adapter.tx, adapter.module, adapter.compiled
         attributes[_UNLISTED] = (
@@ -274,6 +293,9 @@ class Optimizer(torch.optim.Optimizer):
         )
         if self._in_backward is not None:
             attributes[_IN_BACKWARD] = True
+        if adapter.multiples.followed:
+            adapter.multiples.update()
+            attributes[_HAS_MULTIPLES] = True
         return attributes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -295,6 +317,8 @@ class Optimizer(torch.optim.Optimizer):
         entries = attributes["state"]
         adapter = AdapterState(tx, module, compiled, self._torch_keys, Peers())
         adapter.originals.add(groups)
+        if attributes.pop(_HAS_MULTIPLES, False):
+            adapter.multiples.add(UngroupedPlan(tx, groups, adapter.model_facts()), groups, first=0)
         adapter.unlisted.tree.update(tree_scalars)
         for key, entry in entries.items():
             if isinstance(key, Tensor):

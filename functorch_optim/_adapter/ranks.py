@@ -58,6 +58,15 @@ class Peers(NamedTuple):
                     f"optimizer is meant for a part of the model, pass {_REPLICAS}"
                 )
 
+    def refuse_private_replicas(self, plan: Plan) -> None:
+        if plan.takes_examples is not None and not self.is_alone:
+            raise ValueError(
+                f"{plan.takes_examples.title} does not work with DDP: nothing averages per-example "
+                "gradients across ranks, so the replicas would part. Use one process. If the ranks "
+                "are independent, or you gather the examples yourself, pass a group of one rank as "
+                "replicas=."
+            )
+
     def mean(self, loss: Tensor, params: Sequence[Tensor], module: nn.Module | None) -> Tensor:
         """Ranks that average their gradients must decide by one loss."""
         if not has_other_ranks():
@@ -115,15 +124,6 @@ def _group(name: str, given: Any) -> Any:
             f"but is {given!r}. For all ranks, pass torch.distributed.group.WORLD."
         )
     return given if dist.get_world_size(given) > 1 else None
-
-
-def refuse_private_replicas(plan: Plan) -> None:
-    if plan.takes_examples is not None and has_other_ranks():
-        raise ValueError(
-            f"{plan.takes_examples.title} does not work with DDP: nothing averages per-example "
-            "gradients across ranks, so the replicas would part. Use one process. If the ranks "
-            "are independent, or you gather the examples yourself, use fo.make_step."
-        )
 
 
 def shard_owned_state(optimizer: torch.optim.Optimizer) -> None:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._compat.dummy_step import is_dummy_step
+from .._compat.torch_private import forget_scaler
 from .._plan.plan import Plan
 from .closures.second_pass import NO_SECOND_GRADIENT
+from .dummy_step import is_dummy_step
 from .groups.params import params_of
 from .in_backward import refuse_lightnings_clip
-from .ranks import refuse_private_replicas
 from .state.adapter import PER_EXAMPLE
 from .state.evaluation import add_training_weights, require_train_mode
 
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from .optimizer import Optimizer
 
 Closure = Callable[[], Any] | None
+_SCALED = (
+    "The chain needs a second gradient, and a closure's would stay scaled under GradScaler.step. "
+    "Run the second pass inside `with optimizer.second_pass(scaler):` before scaler.step, or use "
+    "fo.Updater. For Lightning and the transformers Trainer, see functorch_optim.integrations. A "
+    "line search works only without a scaler."
+)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The engine compiles what is worth it.
@@ -32,6 +38,7 @@ def take_step(
         raise ValueError("Call step() after the `with second_pass():` block, not inside it.")
     with_grad = torch.is_grad_enabled()
     try:
+        passes.is_stepping = True
         return _unguarded_step(optimizer, closure, extras, loss)
     except BaseException as error:
         # An interrupt may have hit any line, so nothing that was derived can be trusted.
@@ -41,6 +48,8 @@ def take_step(
             torch.set_grad_enabled(with_grad)
         passes.settle()
         raise
+    finally:
+        passes.is_stepping = False
 
 
 def _unguarded_step(
@@ -54,8 +63,11 @@ def _unguarded_step(
         add_training_weights(optimizer)
         return None
     require_train_mode(optimizer)
+    adapter.peers.refuse_private_replicas(plan)
     if optimizer._in_backward is not None:
         refuse_lightnings_clip(closure)
+    elif forget_scaler(optimizer):
+        raise ValueError(_SCALED)
     _check_call(plan, closure, extras)
     if loss is None:
         loss = _evaluate(optimizer, plan, closure, extras)
@@ -91,7 +103,6 @@ def _check_call(plan: Plan, closure: Closure, extras: Mapping[str, Any]) -> None
             f"{plan.search.title} evaluates the loss at other weights. Call step(closure), with a "
             "closure that clears the gradients, calls backward() and returns the loss."
         )
-    refuse_private_replicas(plan)
     if plan.takes_examples is not None and extras.get(PER_EXAMPLE) is None:
         raise ValueError(
             f"{plan.takes_examples.title} cannot use .grad, which is a sum over the batch. Call "

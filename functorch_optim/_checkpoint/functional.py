@@ -1,6 +1,6 @@
 """Checkpoints of functional state, and the checks that all checkpoints share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from .._plan.builder import stages_without_leaves
 from .._plan.plain_formats import in_format_of
 from .._plan.plan import Plan, make_plan
 from .._plan.stage import COUNT, Stage
-from .._rule.roles import Rounding
+from .._rule.roles import Gate, Rounding
 from .._rule.transformation import GradientTransformation, State
 from .._tracing.specs import has_leaf_state
 from .._trees.leaves import leaves_of
@@ -74,6 +74,16 @@ def _is_same_chain(saved: str, tx: GradientTransformation) -> bool:
     ]
 
 
+def check_may_be_saved(stages: Sequence[Stage], scalars: Mapping[str, Any]) -> None:
+    for stage in stages:
+        name = stage.rule.confidential_while if isinstance(stage.rule, Gate) else None
+        if name is not None and torch.as_tensor(scalars.get(stage.tree_key(name), 0)).any():
+            raise ValueError(
+                f"{stage.title} holds a part of a private batch, which has only a part of the "
+                "noise. Save after the batch's last step."
+            )
+
+
 def check_count(what: str, saved: Tensor) -> None:
     if not saved.is_meta and not (saved >= 0 and saved % 1 == 0):
         raise ValueError(
@@ -107,6 +117,7 @@ def state_dict(tx: GradientTransformation, state: State) -> dict[str, Any]:
         >>> checkpoint = fo.state_dict(tx, tx.init(params))
         >>> state = fo.load_state_dict(tx, checkpoint, params)
     """
+    check_may_be_saved(stages_without_leaves(tx), state)
     flat = flatten(state)
     copies = {
         _key(path): leaf.detach().clone() if isinstance(leaf, Tensor) else leaf

@@ -1,12 +1,8 @@
 """Naming our keyword to those who pass Optax's, where Python would only call theirs unknown."""
 
-import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from collections.abc import Iterable
+from typing import Any
 
 # For each keyword of Optax, ours that may stand for it. The last that a function has counts.
 _OURS = {
@@ -20,18 +16,6 @@ _OURS = {
     "weight_decay_mask": ("mask",),
     "weight_decay_rate": ("weight_decay",),
 }
-
-
-def naming_our_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a function that takes an argument for which Optax has another name."""
-
-    @functools.wraps(function)
-    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        refuse_optax_keywords(function, kwargs, accepted)
-        return function(*args, **kwargs)
-
-    accepted = tuple(inspect.signature(function).parameters)
-    return checked
 
 
 def refuse_optax_keywords(called: Any, given: Iterable[str], accepted: Iterable[str]) -> None:

@@ -59,9 +59,22 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def ask_scalers_to_announce(optimizer: Any) -> None:
-    """From now on, `GradScaler.step` sets `optimizer.found_inf` while it calls `step`."""
-    optimizer._step_supports_amp_scaling = True
+class WatchingScalers:
+    """An optimizer that learns whether `GradScaler.step` is calling it, where that matters."""
+
+    def _refuses_scalers(self) -> bool:
+        raise NotImplementedError
+
+    # If this is true, a scaler leaves the unscaling to `step`, and sets two attributes.
+    _step_supports_amp_scaling: Any = property(lambda self: self._refuses_scalers())
+
+
+def forget_scaler(optimizer: Any) -> bool:
+    """Whether a scaler has set those two. Raise if so, because it expects to find them again."""
+    if "found_inf" not in vars(optimizer):
+        return False
+    del optimizer.found_inf, optimizer.grad_scale
+    return True
 
 
 def is_profiled() -> bool:

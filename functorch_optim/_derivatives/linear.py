@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat.any_member import in_any_member
 from .._compat.autocast import autocast_types, without_autocast
-from .._rule.fields import PositiveCount, Range, Size, checked, field_of
+from .._rule.fields import PositiveCount, Range, Tolerance, checked, field_of
 from .._rule.numerics import promote, safe_divide
 from .._trees.leaves import leaves_of, pair
 from .._trees.mapping import Vectors
@@ -131,7 +131,7 @@ def _solved(
     check: bool,
 ) -> SameTree:
     """Run a method on one real vector of norm 1, so that no square overflows or vanishes."""
-    tol = checked(f"{name}: tol", tol, field_of(Size | None))
+    tol = checked(f"{name}: tol", tol, field_of(Tolerance | None))
     max_steps = checked(f"{name}: max_steps", max_steps, field_of(PositiveCount))
     leaves = leaves_of(b, f"{name}: b")
     vectors = Vectors(list(map(as_pairs, leaves.tensors)))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._compat.any_member import in_any_member
-from .._plan.order import warn_if_climbing
+from .._plan.order import refuse_climbing
 from .._plan.plan import Plan, make_plan
-from .._rule.fields import Count, Size, checked, field_of
+from .._rule.fields import Count, Tolerance, checked, field_of
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._step.asking import value_and_grads
 from .._step.updates import apply_updates, detach, global_norm
@@ -82,11 +82,11 @@ def minimize(
     require_transformation("minimize: tx", tx)
     leaves = leaves_of(params)
     plan = make_plan(tx, leaves)
-    warn_if_climbing(plan.distinct_routes, stacklevel=3)
+    refuse_climbing(plan.distinct_routes)
     trained = [i for i, still in enumerate(plan.frozen) if not still]
     if not trained:
         raise ValueError("minimize has nothing to train: no leaf of params is an unfrozen float.")
-    if checked("minimize: tol", tol, field_of(Size | None)) is None:
+    if checked("minimize: tol", tol, field_of(Tolerance | None)) is None:
         tol = 1e-6 if all(torch.finfo(leaves.tensors[i].dtype).bits > 32 for i in trained) else 1e-3
     most, fixed = checked("minimize: max_steps", max_steps, field_of(Count)), detach(args)
     with torch.no_grad():

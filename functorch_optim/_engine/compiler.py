@@ -31,6 +31,7 @@ OPTIONS: dict[str, Any] = {
     "combo_kernel_peak_memory_pct_threshold": None,
     "deterministic": True,
     "size_asserts": False,
+    "triton.cudagraphs": False,  # A script's global setting would copy operands that we write to.
 }
 # A rule that needs new code for more shapes than this runs uncompiled on the others.
 _MOST_SPECIALIZATIONS = 8

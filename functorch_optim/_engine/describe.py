@@ -1,5 +1,6 @@
 """`describe`: a chain's table, and the path that the engine takes for each stage and leaf."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._plan.stage import Stage
 from .._rule.numerics import initial_scalar
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._trees.leaves import Leaves, leaves_of
-from .._trees.names import aliases_in
+from .._trees.names import aliases_in, layers_in
 from .backends.sections import Path, gathered_stages, path_of
 from .bundles import Bundle
 from .distributed.owners import ALONE
@@ -56,7 +57,8 @@ def describe(
     if isinstance(params, nn.Module):
         aliases = aliases_in(params)
         names = tuple(own[0] for own in aliases.values())
-        builder = PlanBuilder(Leaves(names, list(aliases), tuple(map(tuple, aliases.values()))))
+        leaves = Leaves(names, list(aliases), tuple(map(tuple, aliases.values())))
+        builder = PlanBuilder(leaves._replace(layers=functools.partial(layers_in, params)))
         builder.freeze([i for i, param in enumerate(aliases) if not param.requires_grad])
     else:
         builder = PlanBuilder(leaves_of(params))

@@ -22,6 +22,7 @@ from .gradients import Loaded, load_gradients
 from .layout import Layout
 from .plain_buffers import PlainBuffers
 from .recording import Report
+from .skips import skip_watches
 from .storage import Pinned, Storage
 from .worker import PlainInputs
 
@@ -75,6 +76,7 @@ class Engine:
         with for_lasting_tensors(plan.leaves.tensors):
             self._executor = Executor(plan, compiled and can_compile(plan), rate_metrics, ranks)
         self._plain_buffers = PlainBuffers()
+        self._skip_watches = skip_watches(plan)
         self._is_mid_step = False  # True between two calls of `step` that belong to one step.
         self._captured: list[object] = []  # What a CUDA graph reads, and a later step may replace.
 
@@ -118,6 +120,8 @@ class Engine:
         if capturing := any(map(is_capturing, self._devices)):
             check_capturable(layout, self._executor.hypers, inputs.states)
         if phase.perturbs or not self._is_mid_step:
+            for watch in self._skip_watches:
+                watch.check(storage.scalars)
             self._executor.hypers.begin_step()
         self._is_mid_step = False
         params = inputs.params

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch_private import form_check
-from .._plan.order import warn_if_climbing
+from .._plan.order import refuse_climbing
 from .._plan.plan import make_plan
 from .._rule.transformation import GradientTransformation, State, require_transformation
 from .._step.asking import gradient_function, with_examples, with_loss
@@ -127,7 +127,7 @@ class _Step:
         tensors = list(leaves.tensors)
         if engine is None or leaves.structure != self._structure or not form.fits(tensors):
             plan = make_plan(self._tx, leaves)
-            warn_if_climbing(plan.distinct_routes, stacklevel=4)
+            refuse_climbing(plan.distinct_routes)
             engine = Engine(plan, self._compiled, rate_metrics=True)
             form = Form(plan.frozen, tensors)
         checked = checked_state(self._tx, engine.plan, state)

@@ -47,7 +47,12 @@ class PlanBuilder:
 
     def stages(self, tx: GradientTransformation, within: Members | None = None) -> list[Stage]:
         """`tx` over the leaves in `within`, or over all."""
-        within = self.leaves.everyone() if within is None else within
+        stages = self._stages_of(tx, self.leaves.everyone() if within is None else within)
+        if tx._defaulted is None:
+            return stages
+        return [s._replace(defaulted=tx._defaulted.union(s.defaulted or ())) for s in stages]
+
+    def _stages_of(self, tx: GradientTransformation, within: Members) -> list[Stage]:
         if isinstance(tx, Composite):
             return tx._stages(self, within)
         if isinstance(tx, Rule):
@@ -71,7 +76,7 @@ class PlanBuilder:
                 values[key] = per_leaf(where, given, field, leaves)
             elif key in rule.leaf_options:
                 if isinstance(given, Selector):
-                    given._warn_of_doubts(leaves, within)
+                    given._refuse_doubts(leaves, within)
                 if chosen := both(within, self.select(given)):
                     values[key] = as_option(chosen, len(leaves.names))
             elif key != "mask":

@@ -34,7 +34,7 @@ def _takes_pairs(rule: Rule, pairs: Tensor) -> bool:
 
 
 def check_whole_tree(stage: Stage, leaves: Leaves, trainable: Members) -> None:
-    if stage.plain is None or not stage.plain.is_tree_rule:
+    if stage.plain is None or not stage.plain.rule is not None:
         return
     if stage.needs is not None and (others := sorted(trainable - stage.members)):
         raise ValueError(

@@ -1,6 +1,5 @@
 """Finding chains that are certainly wrong: bad orders, no descent, and keys that stages share."""
 
-import warnings
 from collections.abc import Sequence
 
 from .._rule.roles import Ascent, Gate, Rounding
@@ -28,9 +27,14 @@ def _impossible(earlier: Stage, later: Stage) -> str | None:
     accumulates = isinstance(earlier.rule, Gate) and not earlier.rule.needs_grad
     if later.needs == "examples" and accumulates:
         return (
-            f"{later.title} takes the per-example gradients, so it cannot stand inside or after "
-            f"{earlier.name}. Begin the chain with it: chain({later.title}, {earlier.name}(...)). "
-            "That adds noise to each of a batch's k parts, so divide noise_multiplier by sqrt(k)."
+            f"{later.title} takes the per-example gradients, so it cannot stand after "
+            f"{earlier.name}. Begin the chain with it, and wrap that whole chain in {earlier.name}."
+        )
+    if _would_save_a_part(earlier, later):
+        return (
+            f"{later.name} after {earlier.title} would give each micro-batch a whole batch's "
+            f"noise. Write {later.name}(chain({earlier.title}, ...), k), with the noise multiplier "
+            "and the batch size of the whole batch."
         )
     if later.needs == "examples" and not earlier.disabled:
         return (
@@ -59,6 +63,19 @@ def _impossible(earlier: Stage, later: Stage) -> str | None:
     return None
 
 
+def _would_save_a_part(earlier: Stage, later: Stage) -> bool:
+    if not (earlier.needs == "examples" and earlier.as_written.is_confidential()):
+        return False
+    gate = later.rule
+    return isinstance(gate, Gate) and not gate.needs_grad and gate.confidential_while is None
+
+
+def _seed_of(stage: Stage) -> int | None:
+    """The seed of a stage that makes its own noise. Ours also depends on the stage's name."""
+    seed = None if stage.rule.needs_uniform else getattr(stage.as_written, "seed", None)
+    return seed if isinstance(seed, int) else None
+
+
 def _negates(stage: Stage) -> bool:
     return stage.rule._sign() == -1
 
@@ -78,6 +95,11 @@ def _wrong(route: Sequence[Stage], j: int, i: int) -> str | None:
         return (
             f"{later.title} after {earlier.title} flips the sign twice, so the loss would rise. "
             f"Keep one of them: a ready-made optimizer already applies its rate.{waiver}"
+        )
+    if _seed_of(later) is not None and _seed_of(later) == _seed_of(earlier):
+        return (
+            f"{earlier.title} and {later.title} both have seed={_seed_of(later)}, so they would "
+            f"draw the same noise. Give one of them another seed.{waiver}"
         )
     if isinstance(earlier.rule, Ascent) and later.switch == "maximize":
         if later.disabled:
@@ -136,19 +158,17 @@ def check_stepped(stages: Sequence[Stage], leaf: int, name: str) -> None:
         )
 
 
-def warn_if_climbing(routes: Sequence[Sequence[Stage]], stacklevel: int) -> None:
+def refuse_climbing(routes: Sequence[Sequence[Stage]]) -> None:
     """For those who step weights: the pure update may well be meant to return a direction."""
     for route in routes:
-        normalising = [s for s in route if s.rule.role == "optimizer" and not s.waivers]
-        keeps_sign = [s.is_aside or (not s.is_opaque and s.rule._sign() == 1) for s in route]
-        if normalising and all(keeps_sign):
-            warnings.warn(
-                f"{normalising[0].title} normalises the gradient, but no stage negates it, so the "
-                "loss will rise. End the chain with fo.scale_by_learning_rate(lr), or pass "
-                "check=False to chain if you mean it.",
-                stacklevel=stacklevel + 1,
+        acting = [stage for stage in route if not stage.is_aside]
+        keeps_sign = all(not stage.is_opaque and stage.rule._sign() == 1 for stage in acting)
+        if acting and keeps_sign and not any(stage.waivers for stage in acting):
+            raise ValueError(
+                f"The chain adds the result of {acting[0].title} to the weights, and no stage "
+                "negates it, so the loss would rise. End the chain with "
+                "fo.scale_by_learning_rate(lr), or pass check=False to chain if you mean it."
             )
-            return
 
 
 def _check_keys(route: Sequence[Stage], state_keys: Sequence[Sequence[str]]) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .._compat.stacks import bitcast
 from .._precision import int8_blocks
-from .._precision.formats import format_for
+from .._precision.formats import INT8_STATE, format_for
 from .._precision.random_bits import RANDOM_KEY, bits_like, uniform
 from .._rule.numerics import promote, rounded_at_random, working_dtype
 from .._rule.objective import SCALARS
+from .._rule.partial_derivatives import without_derivative
 from .._tracing.graph_analysis import made_from_weights
 from .._tracing.hooks import stand_in
 from .._tracing.tracer import Tracer, Untraceable, trace
@@ -153,6 +154,9 @@ def call_compressed(
         bits = bits_like(like, scalars[RANDOM_KEY][leaf], place + 1)
         if in_blocks:
             value = _packed(shard, bits)
+            update = returned[leaf]
+            if update is not None and not stage.partial_derivative:
+                returned[leaf] = without_derivative(update, [shard], INT8_STATE)
         else:
             value = as_shard_of(
                 rounded_at_random(shard, torch.bfloat16, uniform(bits)).bfloat16(), like

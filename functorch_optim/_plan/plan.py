@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat.autocast import autocast_types, without_autocast
 from .._compat.devices import as_device_tensor
 from .._precision.formats import first_state, reformatted
-from .._precision.random_bits import stream_of
+from .._precision.random_bits import seeded_stream, stream_of
 from .._rule.numerics import initial_dtype, initial_scalar, is_half
 from .._rule.plain import is_empty
 from .._rule.roles import Ascent, Rounding
@@ -54,7 +54,7 @@ class Plan:
             check_complex(self.route(i), self.leaves, i)
         self._kept = [self._kept_by_leaf(stage) for stage in self.stages]
         # By position, the stream of each stage that needs random bits.
-        self.drawing = {s.position: _stream(s) for s in self.stages if self._draws(s)}
+        self.drawing = {s.position: _stream(s, self.device) for s in self.stages if self._draws(s)}
         self._with_residual = any([stage.rule.residual_key for stage in self.stages])
         self._check([i for i in builder.unclaimed if not self.frozen[i]])
         self.plain = [stage for stage in self.stages if stage.plain is not None]
@@ -214,9 +214,9 @@ class Plan:
             check_stepped([self.stages[position] for position in positions], leaf, names[leaf])
         self.distinct_routes = [self.route(leaf) for leaf in distinct.values()]
 
-    def _tree_scalars(self) -> dict[str, float]:
+    def _tree_scalars(self) -> dict[str, float | Tensor]:
         """The tree-wide scalars, with their first values."""
-        scalars: dict[str, float] = {}
+        scalars: dict[str, float | Tensor] = {}
         for stage in self.stages:
             may_count = [own.field.is_hyperparameter for own in stage.values.values()]
             counts = stage.clock == COUNT and (True in may_count or isinstance(stage.rule, Ascent))
@@ -272,7 +272,7 @@ class Plan:
             rule, (specs, _, stored_as) = stage.rule_for(leaf), self.kept(stage, leaf)
             if specs:
                 alike = rule.elementwise and all([s.shape == param.shape for s in specs.values()])
-                given = param if alike or sharding_of(param) is None else joined(param)
+                given = param if alike or sharding_of(param) is None else joined(param.detach())
                 form = stage.position, stage.variant.get(leaf, 0), param.dtype
                 if form not in copies:
                     copies[form] = _needs_copies(rule, param.dtype)
@@ -333,9 +333,8 @@ def _needs_copies(rule: Rule, dtype: torch.dtype) -> bool:
     return torch.compiler.is_compiling() or not formula_of(rule).initializes_elementwise(dtype)
 
 
-def _stream(stage: Stage) -> int:
-    stream: int = stream_of(f"{stage.title}:{getattr(stage.rule, 'seed', 0)}")
-    return stream
+def _stream(stage: Stage, device: torch.device) -> int | Tensor:
+    return seeded_stream(f"{stage.title}:", getattr(stage.rule, "seed", 0), device)
 
 
 def make_plan(tx: GradientTransformation, leaves: Leaves) -> Plan:

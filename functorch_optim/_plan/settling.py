@@ -53,7 +53,7 @@ def _settled(stage: Stage, position: int, clock: str, trainable: Members, count:
     if not stage.rule.needs_grad:
         values[IS_MEMBER] = flags(members, count)
     variants, variant = _variants(stage)
-    if stage.plain is not None and stage.plain.is_tree_rule:
+    if stage.plain is not None and stage.plain.rule is not None:
         stage = stage._replace(stored_as={})
     return stage._replace(
         members=members,

@@ -1,7 +1,7 @@
 """A stage: a rule in its place in a chain."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,8 @@ class Stage(NamedTuple):
     recalls: str | None = None  # for a comparison, that key
     is_aside: bool = False  # whether only a comparison reads its branch's update
     stored_as: Mapping[int, torch.dtype] = {}  # from `compress_state`, for the leaves that it takes
+    partial_derivative: bool = False  # whether a derivative may treat its int8 state as constant
+    defaulted: frozenset[str] | None = None  # the arguments that a ready-made chain was not given
     # From the plan.
     position: int = 0
     clock: str = COUNT  # the tree scalar that its schedules read
@@ -47,6 +49,11 @@ class Stage(NamedTuple):
     @property
     def title(self) -> str:
         return self.prefix + self.name
+
+    @property
+    def as_written(self) -> Any:
+        """The `Rule` or the `TreeRule` that the stage was made from."""
+        return self.rule if self.plain is None or self.plain.rule is None else self.plain.rule
 
     def member_leaves(self) -> list[int]:
         return sorted(self.members)
@@ -66,6 +73,12 @@ class Stage(NamedTuple):
 
     def group_keys(self) -> list[str]:
         return list(dict.fromkeys([self.group_key(name) for name in self.listed()]))
+
+    def was_given(self, field: str) -> bool:
+        """Whether the user has chosen a field's value, and has not left it at a default."""
+        if self.defaulted is not None:
+            return field not in self.defaulted
+        return getattr(self.as_written, field) is not getattr(type(self.as_written), field, None)
 
     def schedules(self) -> list[str]:
         """The names of the hyperparameters that follow a schedule, for any leaf."""
@@ -90,7 +103,7 @@ class Stage(NamedTuple):
         switch = self.switch
         return switch is not None and all(value.is_zero for value in self.values[switch].distinct)
 
-    def tree_scalars(self) -> Mapping[str, float]:
+    def tree_scalars(self) -> Mapping[str, float | torch.Tensor]:
         """The names and first values of the stage's scalar state for the whole tree."""
         own = self.rule.init_tree_scalars()
         return {**own, self.rule.gate_clock: 0} if isinstance(self.rule, Gate) else own

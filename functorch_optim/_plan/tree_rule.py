@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -109,6 +109,21 @@ class TreeRule(Checked, Composite):
         """
         return updates, state
 
+    def for_micro_batches(self, count: int) -> Self | None:
+        """For a rule that takes the examples: the rule to run on each part of a batch, if any.
+
+        Inside `fo.multi_steps`, that rule takes this one's place, and the mean of its results goes
+        on through the chain. With `None`, this rule cannot stand there.
+
+        Args:
+            count: The number of parts.
+        """
+        return None
+
+    def is_confidential(self) -> bool:
+        """Whether only a whole batch's result may be seen, so that no sum of parts may be saved."""
+        return False
+
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
         members = both(within, builder.select(getattr(self, "mask", None)))
         own = {name: getattr(self, name) for name in self._marker._fields}
@@ -118,6 +133,12 @@ class TreeRule(Checked, Composite):
             object.__setattr__(marker, name, value)
         (stage,) = builder.stages(marker, within)
         return [stage._replace(members=members, plain=_Hooks(self))]
+
+
+def for_micro_batches(stage: Stage, count: int) -> Stage | None:
+    """A stage that takes the examples, as it must run on each of so many parts of a batch."""
+    part = stage.as_written.for_micro_batches(count) if stage.needs == "examples" else None
+    return None if part is None else stage._replace(plain=_Hooks(part))
 
 
 def _for_all(field: Field) -> Field:
@@ -150,7 +171,6 @@ class _TreeScalars(Scalars):
 class _Hooks(PlainFunctions):
     """A `TreeRule` as the executors call it."""
 
-    is_tree_rule = True
     description = "TreeRule"
 
     def __init__(self, rule: TreeRule) -> None:
@@ -160,6 +180,7 @@ class _Hooks(PlainFunctions):
         self.init, self.update, self.needs = rule.init_tree, update, rule.takes
         self.params_by_position, self.keywords, self.takes_any_keyword = True, (), False
         self.function_name, self._key = type(rule).__name__, rule.state_key
+        self.rule = rule
         self.takes_shards = rule.takes_shards
         self._takes_scalars = bool(rule._marker._fields or rule.needs_uniform)
 

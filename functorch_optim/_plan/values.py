@@ -15,6 +15,36 @@ from .._trees.structure import is_tree
 _FLAG = Field(MASK, traits=Traits(listed=False))
 
 
+class Product:
+    """A factor that holds tensors. They may change in place, so each step multiplies them anew."""
+
+    def __init__(self, *powers: tuple[Any, int]) -> None:
+        """Each is a number or a tensor, with its exponent."""
+        self._powers = powers
+
+    def __mul__(self, other: "float | Product") -> "Product":
+        others = other._powers if isinstance(other, Product) else ((other, 1),)
+        return Product(*self._powers, *others)
+
+    def __rmul__(self, other: float) -> "Product":
+        return Product((other, 1), *self._powers)
+
+    def now(self) -> Any:
+        product: Any = 1.0
+        for base, exponent in self._powers:
+            base = base.reshape(()) if isinstance(base, Tensor) else base
+            product = product * (base if exponent == 1 else base**exponent)
+        return product
+
+
+def as_factor(base: float | Tensor, exponent: int = 1) -> float | Product:
+    return Product((base, exponent)) if isinstance(base, Tensor) else base**exponent
+
+
+def evaluated(factor: Any) -> Any:
+    return factor.now() if isinstance(factor, Product) else factor
+
+
 class Value(NamedTuple):
     """One value of a hyperparameter or an option. At a step it is `given * factor * leaf_scale`."""
 
@@ -53,7 +83,7 @@ class Value(NamedTuple):
     def scaled(self, unscaled: Any, for_groups: bool = False) -> Any:
         """The value that a leaf gets, or the one that its param group shows."""
         factor = self.factor if for_groups else self.factor * self.leaf_scale
-        return unscaled if is_number(factor) and factor == 1 else unscaled * factor
+        return unscaled if is_number(factor) and factor == 1 else unscaled * evaluated(factor)
 
 
 class PerLeaf(NamedTuple):

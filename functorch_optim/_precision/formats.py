@@ -16,6 +16,7 @@ from .random_bits import element_bits, uniform
 
 # Other keys than torch's, so that no tool takes the codes for the values.
 CODES, SCALES = "_codes", "_scales"
+INT8_STATE = "the int8 state of compress_state"
 # Outside a step, this many values are converted at a time, which bounds the temporaries.
 _SLICE = 1 << 19
 
@@ -187,7 +188,7 @@ def _repeats(values: Any, codes: Any, scales: Any) -> bool:
 
 def _in_whole_blocks(saved: Any) -> Tensor:
     fits = sharding_of(saved) is None or format_for(torch.int8, [], saved).in_blocks
-    values: Tensor = saved if fits else saved.full_tensor()
+    values: Tensor = saved if fits else joined(saved)
     return values
 
 

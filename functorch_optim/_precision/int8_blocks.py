@@ -72,11 +72,12 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
 
     It rounds without bias, or else to the nearest code. But a value below half of code 1 becomes 0,
     because rounding it up would multiply its step. A positive value among no negative ones never
-    becomes 0, because a step may divide by it. A block with an infinity or a NaN does not come back
-    finite.
+    becomes 0, because a step may divide by it. An infinity counts as the largest float32, which
+    rounds up to an infinity again, and leaves its block finite. A block with a NaN does not come
+    back finite.
     """
     blocks = computed_once(in_blocks(values.detach().float()))
-    sizes = blocks.abs()
+    sizes = blocks.abs().clamp(max=torch.finfo(torch.float32).max)
     header = computed_once(_header(blocks, sizes))
     mantissa, unit = (header >> _LAYOUT) & 7, _floats(header & _EXPONENT)
     is_signed = header >> 31  # All of its bits are alike.

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._rule.numerics import promote
+from .._rule.partial_derivatives import without_derivative
 from .._rule.rule import LeafState, Rule, Stepped, advance_leaf
 from .._rule.scalars import Deferred, Scalars
-from .formats import Format
+from .formats import INT8_STATE, Format
 from .random_bits import RANDOM_KEY, element_bits, uniform
 
 
@@ -44,6 +45,7 @@ def advance_stored(
     on: Tensor | None,
     place: Positions,
     surely_on: bool = False,
+    partial_derivative: bool = True,
 ) -> Stepped:
     """`advance_leaf` for a stage that draws. The update comes from the unrounded new state.
 
@@ -54,6 +56,9 @@ def advance_stored(
     if stored_as is None:
         return advance_leaf(rule, grad, state, param, s, on)
     update, changed = advance_leaf(rule, grad, state, param, s, None)
+    if stored_as.in_blocks and not partial_derivative:
+        encoded = [new for key, new in changed.items() if key in stored_as.keys]
+        update = without_derivative(update, encoded, INT8_STATE)
     if place.keeps_state:
         key = getattr(scalars, RANDOM_KEY)
         changed = stored_as.written(changed, place.numbers, key, place.real)

@@ -5,9 +5,11 @@ import zlib
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import is_traced
 from .._trees.shards import first_position, local
 
 RANDOM_KEY = "random key"  # among a stage's scalars, under a name that no rule can give to one
+_SEED_DIGITS = 10
 BITS = 24  # which a float32 holds exactly
 
 
@@ -24,7 +26,26 @@ def stream_of(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
-def step_keys(leaves: Tensor, stage: int, count: Tensor) -> Tensor:
+def seeded_stream(name: str, seed: int | Tensor, device: torch.device) -> int | Tensor:
+    """The stream of a name that is followed by the seed's digits, also for a seed under `vmap`."""
+    if not (isinstance(seed, Tensor) and is_traced()):
+        stream: int = stream_of(f"{name}{int(seed) if isinstance(seed, Tensor) else seed}")
+        return stream
+    # A CRC is linear: each digit flips the same bits, whatever the other digits are.
+    seed = seed.reshape(()).to(device, torch.int64)
+    of_zeros: Tensor = torch.zeros_like(seed) + stream_of(name + "0")
+    flipped: Tensor = torch.zeros_like(seed)
+    for place in range(_SEED_DIGITS):
+        zeros = "0" * place
+        of_zeros = torch.where(seed >= 10**place, stream_of(f"{name}0{zeros}"), of_zeros)
+        digit = seed // 10**place % 10
+        for bit in range(4):
+            flips = stream_of(f"{1 << bit}{zeros}") ^ stream_of(f"0{zeros}")
+            flipped = flipped ^ ((digit >> bit) & 1) * flips
+    return of_zeros ^ flipped
+
+
+def step_keys(leaves: Tensor, stage: int | Tensor, count: Tensor) -> Tensor:
     """One key for each leaf at this step, from the streams of the leaves and of the stage."""
     return scrambled(scrambled((count & 0xFFFFFFFF) ^ stage) ^ leaves) >> (32 - BITS)
 

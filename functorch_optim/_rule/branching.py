@@ -18,7 +18,7 @@ def branched(
     """Give the hook these scalars as bools. Where one cannot be read, run both ways and select."""
     if not names:
         return hook(s)
-    flag = getattr(s, names[0]) > 0  # It is a bool already if the engine has read the flags.
+    flag = getattr(s, names[0]) > 0  # It is a bool already if the executor has read the flags.
 
     def taken(answer: bool) -> tuple[Tensor, dict[str, Tensor]]:
         return branched(hook, names[1:], Extended(s, {names[0]: answer}), state)

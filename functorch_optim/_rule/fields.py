@@ -12,6 +12,7 @@ from torch import Tensor
 from typing_extensions import TypeAliasType
 
 from .._compat.optax_keywords import refuse_optax_keywords
+from .._compat.torch_private import is_traced
 from .._trees.leaves import by_name
 from .._trees.selectors import Mask, Selector, check_mask
 from .._trees.structure import is_tree
@@ -121,10 +122,14 @@ Betas = TypeAliasType("Betas", tuple[Decay, Decay])
 ThreeBetas = TypeAliasType("ThreeBetas", tuple[Decay, Decay, Decay])
 MaskedDecay = TypeAliasType("MaskedDecay", Annotated[NonNegative, Traits(zeroed_by_mask=True)])
 Level = TypeAliasType("Level", Annotated[float | Tensor, Range()])
-Size = TypeAliasType("Size", Annotated[float, Range(at_least=0)])
+Size = TypeAliasType("Size", Annotated[float | Tensor, Range(at_least=0)])
+Tolerance = TypeAliasType("Tolerance", Annotated[float, Range(at_least=0)])
 Count = TypeAliasType("Count", Annotated[int, Range(at_least=0)])
 PositiveCount = TypeAliasType("PositiveCount", Annotated[int, Range(at_least=1)])
-Seed = TypeAliasType("Seed", Annotated[int, Range(at_least=0, below=2**32), Traits(listed=False)])
+Seed = TypeAliasType(
+    "Seed", Annotated[int | Tensor, Range(at_least=0, below=2**32), Traits(listed=False)]
+)
+Unlisted = TypeAliasType("Unlisted", Annotated[bool, Traits(listed=False)])
 
 
 class Field(NamedTuple):
@@ -220,9 +225,11 @@ def checked(where: str, value: Any, field: Field) -> Any:
             # The params may have `None` there too. For a real leaf, the plan refuses it.
             if leaf is not None:
                 checked_hyper(f"{where} at {name!r}", leaf, field.bounds)
-    elif field.kind == float | Tensor and not isinstance(value, Tensor):
+    elif field.kind in (float | Tensor, int | Tensor) and isinstance(value, Tensor):
+        _check_tensor(where, value, field.bounds)
+    elif field.kind == float | Tensor:
         return _checked_number(where, value, field.bounds)
-    elif field.kind == int | Tensor and not isinstance(value, Tensor):
+    elif field.kind == int | Tensor:
         return checked(where, value, field._replace(kind=int))
     elif field.kind is int or field.kind is float:
         number = _checked_number(where, value, field.bounds)
@@ -238,14 +245,21 @@ def checked(where: str, value: Any, field: Field) -> Any:
 
 def checked_hyper(where: str, value: Any, bounds: Range) -> Any:
     if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise ValueError(
-                f"{where} must hold one value, but has shape {tuple(value.shape)}. For a value "
-                "per leaf pass a tree of scalars; for one per element write a "
-                "fo.GradientTransformation; for a sweep use torch.func.vmap."
-            )
+        _check_tensor(where, value, bounds)
         return value
     return value if callable(value) else _checked_number(where, value, bounds)
+
+
+def _check_tensor(where: str, value: Tensor, bounds: Range) -> None:
+    if value.numel() != 1:
+        raise ValueError(
+            f"{where} must hold one value, but has shape {tuple(value.shape)}. For a value "
+            "per leaf pass a tree of scalars; for one per element write a "
+            "fo.GradientTransformation; for a sweep use torch.func.vmap."
+        )
+    # Reading it would make a GPU wait, and would break a transform or a trace.
+    if not is_traced() and value.is_cpu:
+        _checked_number(where, value.item(), bounds)
 
 
 def _checked_number(where: str, value: Any, bounds: Range) -> Any:

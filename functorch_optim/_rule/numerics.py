@@ -50,6 +50,12 @@ def scalar_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def in_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64, and on the CPU if its own device lacks that."""
+    has_float64 = scalar_dtype(tensor.device) == torch.float64
+    return (tensor if has_float64 else tensor.cpu()).double()
+
+
 def as_scalar(value: Tensor | float, device: torch.device) -> Tensor:
     """A number or a one-element tensor as a 0-d tensor, without waiting for a GPU."""
     dtype = scalar_dtype(device)
@@ -58,15 +64,19 @@ def as_scalar(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
-def initial_dtype(value: float, device: torch.device) -> torch.dtype:
+def initial_dtype(value: float | Tensor, device: torch.device) -> torch.dtype:
     """For scalar state: an `int` becomes an integer count, a `float` keeps full precision."""
-    return torch.int64 if isinstance(value, int) else scalar_dtype(device)
+    is_whole = (
+        not value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, int)
+    )
+    return torch.int64 if is_whole else scalar_dtype(device)
 
 
-def initial_scalar(value: float, device: torch.device) -> Tensor:
-    if isinstance(value, int):
-        return torch.full((), value, dtype=torch.int64, device=device)
-    return as_scalar(value, device)
+def initial_scalar(value: float | Tensor, device: torch.device) -> Tensor:
+    dtype = initial_dtype(value, device)
+    if isinstance(value, Tensor):
+        return uploaded(value.reshape(()), device, dtype).clone()
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def _is_dual(x: Tensor) -> bool:

@@ -18,7 +18,7 @@ class PlainFunctions:
     """The `init` and `update` that a `GradientTransformation` was given, and how to call them."""
 
     # What only a `TreeRule` says of itself.
-    is_tree_rule = False
+    rule: Any = None
     description = "pair of plain functions"
     needs: str | None = None
     takes_shards = True
@@ -62,7 +62,7 @@ class PlainFunctions:
         """The members' new updates by leaf, and the new state, which stands still unless `on`."""
         if not members and is_empty(state):  # a tree like its params was not kept
             return {}, ()
-        if not members and self.is_tree_rule:
+        if not members and self.rule is not None:
             return {}, state
         params_tree = None if params is None else leaves.subtree(params, members)
         arguments = [leaves.subtree(updates, members), state]

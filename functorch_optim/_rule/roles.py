@@ -18,6 +18,16 @@ class Gate(Rule):
     role = "gate"
     gate_clock: ClassVar[str] = "open_steps"
     """The state key that counts the steps on which the gate has opened."""
+    confidential_while: ClassVar[str | None] = None
+    """A tree scalar. While it is not 0, the chain's state is refused to checkpoints."""
+
+    def most_skips(self) -> int | None:
+        """Return how many skipped steps in a row show that a run is lost, if any number does.
+
+        An in-place step then raises soon after. The gate must count its skipped steps in a tree
+        scalar called `skipped_steps`.
+        """
+        return None
 
 
 class Ascent(Rule):

@@ -158,7 +158,7 @@ class Rule(Checked, GradientTransformation):
         """
         return self.leaf_scalars
 
-    def init_tree_scalars(self) -> Mapping[str, float]:
+    def init_tree_scalars(self) -> Mapping[str, float | Tensor]:
         """What takes the place of `tree_scalars`, if a first value depends on an option."""
         return self.tree_scalars
 

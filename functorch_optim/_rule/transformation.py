@@ -34,6 +34,7 @@ class GradientTransformation:
     """
 
     _plain: PlainFunctions
+    _defaulted: frozenset[str] | None = None  # `ready_made` sets it.
 
     def __init__(self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]) -> None:
         object.__setattr__(self, "_plain", PlainFunctions(init, update))

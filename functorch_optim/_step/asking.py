@@ -1,7 +1,7 @@
 """What a step asks of the caller's functions and keywords: gradients, the loss, and examples."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,10 +35,13 @@ def value_and_grads(
     return value, [by_leaf.get(i) for i in range(len(leaves.names))]
 
 
-def twice_differentiable() -> AbstractContextManager[Any]:
-    """A context for a forward pass. The fused kernels of attention have no second derivative."""
-    context: AbstractContextManager[Any] = sdpa_kernel(SDPBackend.MATH)
-    return context
+@contextlib.contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """For a forward pass. Fused attention and cuDNN's RNNs have no second derivative."""
+    has_cudnn = not torch.compiler.is_compiling() and torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
+    cudnn = torch.backends.cudnn.flags(enabled=False) if has_cudnn else contextlib.nullcontext()
+    with cudnn, sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def _one_number(value: Any, what: str) -> Any:

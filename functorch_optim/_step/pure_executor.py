@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import is_traced
 from .._plan.plain_formats import call_compressed
 from .._plan.plan import Plan
 from .._plan.stage import Stage
@@ -58,6 +59,7 @@ class ByLeaf:
             self.passes = None
         else:
             self.passes = _entries(given.passes.expand(count), self.stage)
+        self._branches = _read_branches(given, count) if self.stage.rule.branch_scalars else {}
         self._views: dict[tuple[torch.dtype, torch.device], _LeafScalars] = {}
 
     def view(self, leaf: int, like: Tensor) -> Scalars:
@@ -65,10 +67,20 @@ class ByLeaf:
         view = self._views.get(form)
         if view is None:
             view = self._views[form] = _LeafScalars(self, form)
+            view._by_leaf.update(self._branches)
         view._leaf = leaf
         for name, entries in view._by_leaf.items():
             setattr(view, name, entries[leaf])
         return view
+
+
+def _read_branches(given: StageInputs, count: int) -> dict[str, list[float]]:
+    """Each leaf's `branch_scalars` in one read, so that a GPU waits once. A trace cannot read."""
+    names = given.stage.rule.branch_scalars
+    flags = [given.values[name].expand(count) for name in names]
+    if is_traced() or flags[0].is_meta:
+        return {}
+    return dict(zip(names, torch.stack(flags).tolist(), strict=True))
 
 
 class _LeafScalars(Scalars):
@@ -250,7 +262,10 @@ class PureExecutor:
             return advance_leaf(rule, grad, state, param, s, on)
         place = Positions(self._positions(stage, leaf, grad))
         stored_as = self._plan.kept(stage, leaf).format
-        return advance_stored(rule, stored_as, (grad, state, param, s), on, place)
+        arguments = grad, state, param, s
+        return advance_stored(
+            rule, stored_as, arguments, on, place, partial_derivative=stage.partial_derivative
+        )
 
     def _positions(self, stage: Stage, leaf: int, grad: Tensor) -> Tensor:
         return positions_in(grad)

@@ -20,6 +20,7 @@ from .._trees.shards import (
     Sharding,
     as_shard_of,
     first_position,
+    joined,
     local,
     placements_for,
     sharding_of,
@@ -98,7 +99,7 @@ class ShardedExecutor(PureExecutor):
         def plain(x: Any) -> Any:
             if not is_dtensor(x):
                 return x
-            return x.full_tensor() if sharding is None else local(x, self._params[leaf])
+            return joined(x) if sharding is None else local(x, self._params[leaf])
 
         s = s if sharding is None else _OnShards(s, sharding)
         return plain(grad), {key: plain(x) for key, x in state.items()}, plain(param), s

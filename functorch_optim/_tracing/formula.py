@@ -320,7 +320,8 @@ class Formula:
         if any(node in of_leaves and not is_pointwise(node) for node in graph.operations):
             return True
         of_the_tree = {*self.rule.init_tree_scalars(), *["open"] * (isinstance(self.rule, Gate))}
-        escapes = "tolist" in graph.questions or "numpy" in graph.questions
+        # A hook that reads a value may take another branch later, which this trace has not seen.
+        escapes = graph.asks_for_values or "tolist" in graph.questions or "numpy" in graph.questions
         return escapes or bool(of_the_tree & made_from(graph, vectors, graph.outputs))
 
     def same_as(self, other: "Formula", param: Tensor, specs: Specs) -> bool:

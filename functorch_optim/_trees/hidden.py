@@ -1,9 +1,6 @@
-"""Telling a network's hidden matrices from its other parameters, by their names and shapes."""
+"""Telling a network's hidden matrices from its other parameters, by type, name and shape."""
 
-import warnings
 from dataclasses import dataclass
-
-import torch
 
 from .leaves import Leaves, Members
 from .messages import listing
@@ -31,39 +28,69 @@ def _with_ndim(leaves: Leaves, ndim: int) -> Members:
     return frozenset([i for i, tensor in enumerate(leaves.tensors) if tensor.ndim == ndim])
 
 
-@dataclass(frozen=True)
+def _named(leaves: Leaves, names: frozenset[str]) -> Members:
+    return frozenset([i for i, known in enumerate(leaves.aliases) if not names.isdisjoint(known)])
+
+
+@dataclass(frozen=True, kw_only=True)
 class fused_experts(Selector):
     """Select the parameters that hold one matrix for each expert, along their first axis.
 
-    They have three axes, and `experts` or `moe` in their names, as in transformers. This is the
-    default of `stacks=` in Muon, SOAP and GaLore. There it warns of a parameter that could be
-    either such a stack or a convolution's kernel.
+    They have three axes, and `experts` or `moe` in their names, as in transformers. If the model is
+    known, a convolution's kernel never counts. This is the default of `stacks=` in the matrix
+    optimizers. There it raises for a parameter that could be either a stack or a kernel.
+
+    Args:
+        trust_names: Go by the names alone, and never raise.
 
     Examples:
         >>> tx = fo.muon(stacks=fo.fused_experts() | fo.glob("*.heads"))
     """
 
+    trust_names: bool = False
+
     def _select(self, leaves: Leaves) -> Members:
         if not (with_three_axes := _with_ndim(leaves, 3)):
             return with_three_axes
         named = without(matching(_EXPERTS, leaves), matching(_OF_ONE_EXPERT, leaves))
-        return both(with_three_axes, named)
+        return without(both(with_three_axes, named), self._convolutions(leaves))
 
-    def _warn_of_doubts(self, leaves: Leaves, among: Members) -> None:
-        if torch.compiler.is_compiling():
+    def _convolutions(self, leaves: Leaves) -> Members:
+        if self.trust_names or leaves.layers is None:
+            return frozenset()
+        return _named(leaves, leaves.layers().convolutions)
+
+    def _refuse_doubts(self, leaves: Leaves, among: Members) -> None:
+        if self.trust_names or not (candidates := both(among, _with_ndim(leaves, 3))):
             return
-        rest = without(both(among, _with_ndim(leaves, 3)), self._select(leaves))
-        rest = without(rest, matching("(?i)conv", leaves)) if rest else rest
-        shapes = {leaves.names[i]: leaves.tensors[i].shape for i in sorted(rest)}
-        if names := [
-            n for n, shape in shapes.items() if shape[0] > 1 and min(shape[1:]) >= _LONG_AXIS
-        ]:
-            warnings.warn(
-                f"{listing(names)} could be a stack of matrices, such as experts, and is taken for "
-                "a convolution's kernel. Select the stacks with stacks=fo.glob(...), or pass "
-                "stacks=False if there are none.",
-                stacklevel=2,
+        candidates = without(candidates, self._convolutions(leaves))
+        candidates = without(candidates, matching("(?i)conv", leaves))
+        stacks = self._select(leaves)
+        if doubtful := [i for i in sorted(candidates) if _is_doubtful(leaves, i, i in stacks)]:
+            by_model = "" if leaves.layers else " Given the model, an optimizer knows its kernels."
+            raise ValueError(
+                f"{listing([leaves.names[i] for i in doubtful])} could be a stack of matrices, "
+                "such as experts, or a convolution's kernel. Select the stacks with "
+                f"stacks=fo.glob(...), or pass stacks=False if there are none.{by_model}"
             )
+
+
+def _tied_to(leaves: Leaves, embeddings: Members) -> list[int]:
+    """The heads that are an embedding under another name, in one leaf or in a second."""
+    tied = [i for i in embeddings if len(leaves.aliases[i]) > 1]
+    for i in embeddings:
+        tied += [j for j, x in enumerate(leaves.tensors) if x is leaves.tensors[i] and j != i]
+    return tied
+
+
+def _is_doubtful(leaves: Leaves, leaf: int, is_named_as_experts: bool) -> bool:
+    """For a parameter with three axes that is not known to be a convolution's."""
+    count, *sides = leaves.tensors[leaf].shape
+    if leaves.layers is not None:
+        return not is_named_as_experts and min(count, *sides) > 1
+    if is_named_as_experts:
+        return leaves.names[leaf].endswith(".weight") and sides[-1] < _LONG_AXIS
+    return count > 1 and min(sides) >= _LONG_AXIS
 
 
 def usual_others(leaves: Leaves) -> Members:
@@ -85,15 +112,17 @@ def usual_others(leaves: Leaves) -> Members:
 class hidden_matrices(Selector):
     """Select the hidden layers' matrices and convolution kernels.
 
-    It leaves out the embeddings and the head. By default it knows those two by their usual names,
-    such as `wte`, `embed_tokens`, `lm_head` and `classifier`, and raises an error if it finds
-    neither. A tied weight is left out if any of its names says so. `fo.describe` shows the result.
+    It leaves out the embeddings and the head. It knows an embedding by its module's type, if the
+    model is known, and both by their usual names, such as `wte`, `embed_tokens`, `lm_head` and
+    `classifier`. It raises an error if it cannot tell where one of the two is. A tied weight is
+    left out if any of its names says so. `fo.describe` shows the result.
 
     Args:
         embeddings: The embeddings, if they have other names. False says that there are none.
         head: The same for the output layer.
         others: What else to leave out. By default that is the routers of experts, Mamba's `A_log`,
             biases and the weights of norms, and vectors with extra axes of length 1.
+        trust_names: Go by the names alone, and raise only if they show neither of the two.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4))
@@ -103,6 +132,7 @@ class hidden_matrices(Selector):
     embeddings: Mask | None = None
     head: Mask | None = None
     others: Mask | None = None
+    trust_names: bool = False
 
     def __post_init__(self) -> None:
         for name in ("embeddings", "head", "others"):
@@ -110,15 +140,41 @@ class hidden_matrices(Selector):
                 check_mask(f"hidden_matrices: {name}", mask)
 
     def _select(self, leaves: Leaves) -> Members:
-        matrices = hidden = min_ndim(2)._select(leaves)
-        for given, usual in ((self.embeddings, _EMBEDDINGS), (self.head, _HEAD)):
-            hidden = without(hidden, select(usual if given is None else given, leaves))
-        guessed = self.embeddings is None and self.head is None and not leaves.partial
-        if guessed and matrices and len(hidden) == len(matrices):
-            raise ValueError(
-                "No parameter is named like an embedding or a head, so the hidden matrices are "
-                f"unknown. Pass head=fo.glob(...), such as for {leaves.names[max(matrices)]!r}, "
-                "and embeddings=. False says that there is none."
-            )
+        matrices = min_ndim(2)._select(leaves)
+        embeddings = both(matrices, self._embeddings(leaves))
+        head = both(matrices, select(_HEAD if self.head is None else self.head, leaves))
+        if self.head is None:
+            head = frozenset([*head, *_tied_to(leaves, embeddings)])
+        hidden = without(without(matrices, embeddings), head)
+        if hidden and not leaves.partial:
+            self._check_found(leaves, embeddings, head, hidden)
         others = usual_others(leaves) if self.others is None else select(self.others, leaves)
         return without(hidden, others)
+
+    def _embeddings(self, leaves: Leaves) -> Members:
+        if self.embeddings is not None:
+            return select(self.embeddings, leaves)
+        by_name = select(_EMBEDDINGS, leaves)
+        if self.trust_names or leaves.layers is None:
+            return by_name
+        return frozenset([*by_name, *_named(leaves, leaves.layers().embeddings)])
+
+    def _check_found(
+        self, leaves: Leaves, embeddings: Members, head: Members, hidden: Members
+    ) -> None:
+        has_embeddings = self.embeddings is not None or bool(embeddings)
+        has_head = self.head is not None or bool(head)
+        if self.trust_names and (has_embeddings or has_head):
+            return
+        if not has_head:
+            raise ValueError(
+                "No parameter is named like a head, so the hidden matrices are unknown. Pass "
+                f"head=fo.glob(...), such as for {leaves.names[max(hidden)]!r}, or head=False if "
+                "there is none, or if it is tied to the embedding."
+            )
+        if not has_embeddings and leaves.layers is None:
+            raise ValueError(
+                "No parameter is named like an embedding, so the hidden matrices are unknown. Pass "
+                "embeddings=fo.glob(...), or embeddings=False if there is none. Given the model, "
+                "an optimizer knows its embeddings."
+            )

@@ -1,13 +1,14 @@
 """Trees as lists of named leaves. Leaves pair by name, never by their order."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .messages import difference
+from .names import Layers
 from .structure import Flat, Path, Structure, Tree, flatten
 
 Members: TypeAlias = frozenset[int]  # some leaves, by their places
@@ -24,6 +25,8 @@ class Leaves(NamedTuple):
     # If the tree has namedtuples: the names with their fields by position, which count as well.
     numbered: tuple[str, ...] = ()
     partial: bool = False  # only some of the model's leaves, so a pattern may match none
+    # If the model is known: it gives the names of the embeddings' and convolutions' parameters.
+    layers: Callable[[], Layers] | None = None
 
     def tree(self, values: Sequence[Any]) -> Tree:
         """One value a leaf, in the caller's own containers where they are known."""

@@ -1,11 +1,17 @@
 """Parameter names that stay the same however a model is wrapped."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._compat.torch_private import WRAPPER_SEGMENTS
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 def walk(module: nn.Module) -> Iterator[tuple[str, str, nn.Module, nn.Parameter]]:
@@ -34,6 +40,21 @@ def names_owned_by(model: nn.Module, types: tuple[type, ...]) -> set[str]:
         if any(isinstance(each, types) for each in owners):
             names |= {raw, clean}
     return names
+
+
+class Layers(NamedTuple):
+    """The names of the parameters that a module's type tells apart from the linear maps."""
+
+    embeddings: frozenset[str] = frozenset()
+    convolutions: frozenset[str] = frozenset()
+
+    def union(self, other: "Layers") -> "Layers":
+        return Layers(self.embeddings | other.embeddings, self.convolutions | other.convolutions)
+
+
+def layers_in(module: nn.Module) -> Layers:
+    embeddings = names_owned_by(module, (nn.Embedding, nn.EmbeddingBag))
+    return Layers(frozenset(embeddings), frozenset(names_owned_by(module, _CONVOLUTIONS)))
 
 
 def aliases_in(module: nn.Module | None) -> dict[Tensor, list[str]]:

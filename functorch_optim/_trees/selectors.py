@@ -34,8 +34,8 @@ class Selector(ABC):
     @abstractmethod
     def _select(self, leaves: Leaves) -> Members: ...
 
-    def _warn_of_doubts(self, leaves: Leaves, among: Members) -> None:  # noqa: B027
-        """A selector that guesses says here which of these leaves it may have got wrong."""
+    def _refuse_doubts(self, leaves: Leaves, among: Members) -> None:  # noqa: B027
+        """A selector that goes by custom raises here if it cannot decide on one of these leaves."""
 
     def __invert__(self) -> "Selector":
         return _Not(self)

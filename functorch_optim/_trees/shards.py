@@ -63,10 +63,20 @@ def as_shard_of(shard: Tensor, param: Any, shape: torch.Size | None = None) -> T
     return DTensor.from_local(shard, mesh, placements, shape=shape, stride=stride)
 
 
-def joined(param: Any) -> Tensor:
-    """A sharded parameter whole, on every rank."""
-    whole: Tensor = param.detach().to(param.device_mesh.device_type).full_tensor()
-    return whole.to(param.device)
+def joined(tensor: Any) -> Tensor:
+    """A DTensor whole, on every rank. NCCL takes no tensor that was offloaded to the CPU."""
+    whole: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return whole.to(tensor.device)
+
+
+def is_all_zero(tensor: Any) -> bool:
+    """Whether every value is 0, on all ranks of a DTensor."""
+    total = local(tensor).detach().abs().sum()
+    if is_dtensor(tensor):
+        for group in tensor.device_mesh.get_all_groups():
+            total = total.to(tensor.device_mesh.device_type)
+            torch.distributed.all_reduce(total, group=group)
+    return bool(total == 0)
 
 
 def split_axes(param: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """The object that owns backward, clipping, scaling and stepping."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from .._adapter.closures.bystanders import bystanders, gradients_kept, leaves_behind
 from .._adapter.closures.replay import MicroBatches, unsynced
 from .._adapter.groups.params import params_of
 from .._adapter.loops import (
@@ -25,6 +27,7 @@ from .._adapter.optimizer import Optimizer
 from .._plan.builder import stages_without_leaves
 from .._rule.roles import Ascent
 from .._rule.transformation import GradientTransformation, require_transformation
+from .._wrappers.chain import chain
 from .batches import BatchWatch, require_a_batch
 from .clippers import ClipFn, clipper, picklable, spares_head
 from .scaling import for_the_scaler
@@ -61,6 +64,7 @@ class Updater:
     _reads_loss = False  # It is true if a stage of the chain does, such as `reduce_on_plateau`.
     _loss: Tensor | float = 0.0  # This is the sum over the micro-batches so far.
     _watches: tuple[BatchWatch, ...] = ()  # There is one for each call that the step will repeat.
+    _leaves: tuple[Tensor, ...] = ()  # The backward passes of those calls have reached these.
 
     def __init__(
         self,
@@ -101,7 +105,7 @@ class Updater:
             if self._perturber is not None:
                 raise ValueError("The optimizer's chain has SAM already. Drop sam=.")
             _check_stateless(sam)
-            self._perturber = perturber_for(params_of(optimizer.param_groups), sam, model)
+            self._perturber = _perturber(params_of(optimizer.param_groups), sam, model)
         closure = inspect.signature(inner.step).parameters.get("closure")
         self._searches = closure is not None and closure.default is closure.empty
         if isinstance(inner, Optimizer):
@@ -178,6 +182,8 @@ class Updater:
             raise ValueError(
                 f"The loss must be a tensor, but is {value!r}. Does the function return it?"
             )
+        if self._batches:
+            self._leaves = tuple({*self._leaves, *leaves_behind(value)})
         scaled = value if self.grad_scaler is None else self.grad_scaler.scale(value)
         torch.autograd.backward(scaled, create_graph=self.create_graph)
         return value.detach()
@@ -186,13 +192,16 @@ class Updater:
         for watch in self._watches:
             watch.check()
         scaler = self.grad_scaler
-        perturber = self._current_perturber()
-        if perturber is not None:
-            repeat_at_perturbed_weights(perturber, self.model, self._batches, scaler, self._clip)
+        if (perturber := self._current_perturber()) is not None:
+            with self._other_gradients_kept():
+                repeat_at_perturbed_weights(
+                    perturber, self.model, self._batches, scaler, self._clip
+                )
         # Accelerate's wrapper passes on a closure, but no keyword.
         loss: list[Any] = [lambda: self._loss] if self._reads_loss else []
         if self._searches:
-            self.optimizer.step(self._evaluate)
+            with self._other_gradients_kept():
+                self.optimizer.step(self._evaluate)
         elif scaler is None:
             self._clip()
             self.optimizer.step(*loss)
@@ -207,12 +216,16 @@ class Updater:
             self._clip()
             self.optimizer.step(*loss)
 
+    def _other_gradients_kept(self) -> contextlib.AbstractContextManager[None]:
+        params = params_of(self.optimizer.param_groups)
+        return gradients_kept(bystanders(params, self.model, self._leaves))
+
     def _current_perturber(self) -> Optimizer | None:
         """The optimizer that holds SAM. With `sam=` it is one of ours, which never steps."""
         if self._sam is not None and self._perturber is not None:
             now, before = [params_of(o.param_groups) for o in (self.optimizer, self._perturber)]
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                self._perturber = perturber_for(now, self._sam, self.model)
+                self._perturber = _perturber(now, self._sam, self.model)
         return self._perturber
 
     def _evaluate(self) -> Any:
@@ -238,6 +251,7 @@ class Updater:
         unwrapped(self.optimizer).zero_grad()
         self._batches.clear()
         self._watches = ()
+        self._leaves = ()
         self._loss = 0.0
 
     def get_average_lr(self) -> float:
@@ -286,6 +300,10 @@ class Updater:
     def __setstate__(self, state: dict[str, Any]) -> None:
         clip_fn = clipper(state["_clip_fn"], state["clip_value"])
         vars(self).update(state, _clip_fn=clip_fn, _batches=state["_batches"] or MicroBatches())
+
+
+def _perturber(params: list[Tensor], sam: GradientTransformation, model: nn.Module) -> Optimizer:
+    return perturber_for(params, chain(sam, check=False), model)
 
 
 def _accelerates_scaler(optimizer: Any) -> GradScaler | None:

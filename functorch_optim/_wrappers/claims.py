@@ -39,6 +39,7 @@ def _check_ties(
         [leaves.tensors[i] for i, _ in owners],
         tuple((a,) for a in aliases),
         partial=leaves.partial,
+        layers=leaves.layers,
     )
     names = list(masks)
     chosen = {

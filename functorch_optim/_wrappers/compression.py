@@ -1,6 +1,6 @@
 """Storing state in fewer bits."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -28,6 +28,8 @@ class compress_state(Wrapper):
         dtype: `torch.bfloat16`, or `torch.int8`, which adds a float32 scale to each 64 values. An
             int8 `exp_avg` is kept as `exp_avg_codes` and `exp_avg_scales`.
         mask: The parameters whose state to compress.
+        partial_derivative: Let a derivative treat int8 state as constant, and not raise. One
+            passes through bf16 state as if nothing had been rounded.
 
     Examples:
         >>> tx = fo.compress_state(fo.adamw(), torch.int8, mask=~fo.glob("embed"))
@@ -38,6 +40,8 @@ class compress_state(Wrapper):
 
     dtype: torch.dtype
     mask: Mask | None = None
+    _: KW_ONLY
+    partial_derivative: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in (torch.bfloat16, torch.int8):
@@ -51,6 +55,9 @@ class compress_state(Wrapper):
         chosen = within if self.mask is None else both(within, select(self.mask, builder.leaves))
         stages = []
         for stage in builder.stages(self.tx, within):
-            own = {leaf: self.dtype for leaf in both(stage.members, chosen)}
-            stages.append(stage._replace(stored_as={**own, **stage.stored_as}))
+            dtypes = {leaf: self.dtype for leaf in both(stage.members, chosen)}
+            stage = stage._replace(stored_as={**dtypes, **stage.stored_as})
+            if self.partial_derivative:
+                stage = stage._replace(partial_derivative=True)
+            stages.append(stage)
         return stages

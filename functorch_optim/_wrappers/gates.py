@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
+from .._plan.tree_rule import for_micro_batches
 from .._rule.fields import PositiveCount
 from .._rule.promise import traceable
 from .._rule.roles import Gate
@@ -15,6 +16,8 @@ from .._rule.rule import LeafState, Rule, Stepped
 from .._rule.scalars import Scalars
 from .._trees.leaves import Members
 from .base import Wrapper
+
+MOST_SKIPS = 100
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,16 @@ class _BehindGate(Wrapper):
         """The stage's name, and its rule."""
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
-        (name, rule), serial = self._gate(), builder.serial()
-        gate = builder.stages(rule, within)[0]._replace(name=name, opens=serial)
-        inner = builder.stages(self.tx, within)
-        return [gate, *[s._replace(inside=serial) if s.inside is None else s for s in inner]]
+        name, rule = self._gate()
+        return _behind(builder, within, name, rule, builder.stages(self.tx, within))
+
+
+def _behind(
+    builder: PlanBuilder, within: Members, name: str, rule: Rule, inner: list[Stage]
+) -> list[Stage]:
+    serial = builder.serial()
+    gate = builder.stages(rule, within)[0]._replace(name=name, opens=serial)
+    return [gate, *[s._replace(inside=serial) if s.inside is None else s for s in inner]]
 
 
 @dataclass(frozen=True)
@@ -75,10 +84,11 @@ class gated(_BehindGate):
 
 
 @dataclass(frozen=True)
-class multi_steps(_BehindGate):
+class multi_steps(Wrapper):
     """Accumulate gradients, and run `tx` on their mean at every `every_k`-th step.
 
-    The other steps give zero updates. Schedules inside count the steps of `tx`.
+    The other steps give zero updates. Schedules inside count the steps of `tx`. Around DP-SGD, the
+    micro-batches together get the noise of one batch.
 
     Args:
         tx: The transformation.
@@ -97,8 +107,15 @@ class multi_steps(_BehindGate):
     _: KW_ONLY
     use_grad_mean: bool = True
 
-    def _gate(self) -> tuple[str, Rule]:
-        return "multi_steps", accumulate(self.every_k, self.use_grad_mean)
+    def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
+        inner = builder.stages(self.tx, within)
+        first = for_micro_batches(inner[0], self.every_k) if inner else None
+        is_confidential = first is not None and first.as_written.is_confidential()
+        gate = accumulate_in_confidence if is_confidential else accumulate
+        rule = gate(self.every_k, self.use_grad_mean)
+        if first is None:
+            return _behind(builder, within, "multi_steps", rule, inner)
+        return [first, *_behind(builder, within, "multi_steps", rule, inner[1:])]
 
 
 @traceable
@@ -133,13 +150,19 @@ class accumulate(Gate):
         return batch, {"accumulated": torch.where(s.open > 0, 0.0, total)}
 
 
+class accumulate_in_confidence(accumulate):
+    """The same gate after DP-SGD, where a part of a batch has only a part of the noise."""
+
+    confidential_while = "micro_step"
+
+
 @dataclass(frozen=True)
 class apply_if_finite(_BehindGate):
-    """Skip every step whose gradient holds a NaN or an infinity, however many there are.
+    """Skip every step whose gradient holds a NaN or an infinity.
 
     A skipped step gives zero updates, and leaves the moments, counts and schedules of `tx` as
     they were. With SAM inside, both gradients must be finite. `fo.metrics` reports
-    `skipped_steps`.
+    `skipped_steps`. An in-place step raises once 100 in a row have been skipped.
 
     Args:
         tx: The transformation.
@@ -165,6 +188,9 @@ class check_finite(Gate):
     sums = ("faults",)
     tree_scalars = {"skipped_steps": 0}
     metrics = ("skipped_steps",)
+
+    def most_skips(self) -> int:
+        return MOST_SKIPS
 
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
         return ((~grad.isfinite()).to(grad.dtype),)

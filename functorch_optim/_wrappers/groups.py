@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
-from .._plan.values import PerLeaf, Value, split_name
+from .._plan.values import PerLeaf, Value, as_factor, split_name
 from .._rule.fields import Checked, Range, checked, is_number
 from .._trees.leaves import Members
 from .._trees.messages import listing, nearest
@@ -154,7 +154,7 @@ def _overridden(
         if isinstance(given, times):
             if is_number(old.given) and is_number(given.factor):
                 return old._replace(given=checked(where, old.given * given.factor, field))
-            return old._replace(factor=old.factor * given.factor)
+            return old._replace(factor=old.factor * as_factor(given.factor))
         new = Value(given, leaf_scale=old.leaf_scale)
         if field.is_hyperparameter and old.scheduled and not (new.scheduled or new.is_zero):
             raise ValueError(

@@ -7,7 +7,7 @@ import torch
 
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
-from .._plan.values import Value
+from .._plan.values import Value, as_factor
 from .._rule.fields import Range
 from .._trees.leaves import Members
 from .._trees.messages import nearest
@@ -69,10 +69,9 @@ class with_layer_decay(Wrapper):
         # A block's own parameters stay in it, even if one is called an embedding.
         embeddings = select(self.embeddings, leaves)
         layers = {i: places[i] or (0 if i in embeddings else head) for i in sorted(within)}
-        decay = self.decay.reshape(()) if isinstance(self.decay, torch.Tensor) else self.decay
 
         def lowered(value: Value, layer: int) -> Value:
-            factor = decay ** (head - layer) if layer < head else 1.0
+            factor = as_factor(self.decay, head - layer) if layer < head else 1.0
             return value._replace(leaf_scale=value.leaf_scale * factor)
 
         return [

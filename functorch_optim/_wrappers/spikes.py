@@ -14,11 +14,11 @@ from .._rule.roles import Gate
 from .._rule.rule import LeafState
 from .._rule.scalars import Scalars
 from .._rule.transformation import GradientTransformation
-from .gates import gated
+from .gates import MOST_SKIPS, gated
 
 # Param groups do not show these, whose names other stages have too.
-Threshold = Annotated[float, Range(above=1), Traits(listed=False)]
-Memory = Annotated[float, Range(at_least=0, below=1), Traits(listed=False)]
+Threshold = Annotated[float | Tensor, Range(above=1), Traits(listed=False)]
+Memory = Annotated[float | Tensor, Range(at_least=0, below=1), Traits(listed=False)]
 Patience = Annotated[Count, Traits(listed=False)]
 
 
@@ -33,6 +33,7 @@ def skip_spikes(
 
     A skipped step gives zero updates, and leaves the state and the schedules of `tx` as they were.
     `fo.metrics` reports `skipped_steps`. Put a clip inside, where it cannot hide a spike.
+    An in-place step raises once 100 more than `patience` have been skipped in a row.
 
     Args:
         tx: The transformation.
@@ -68,6 +69,9 @@ class check_spikes(Gate):
     tree_scalars = {"skipped_steps": 0, "spikes_in_a_row": 0, "norms_seen": 0, "mean_log_norm": 0.0}
     metrics = ("skipped_steps",)
 
+    def most_skips(self) -> int:
+        return MOST_SKIPS + self.patience
+
     def measure(
         self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars
     ) -> tuple[Tensor, Tensor]:
@@ -75,8 +79,9 @@ class check_spikes(Gate):
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
         log_norm = norm_from(s.squares, s.huge_squares).log()
+        log_threshold = (torch.zeros_like(log_norm) + self.threshold).log()
         is_finite = log_norm < math.inf
-        is_high = (log_norm > s.mean_log_norm + math.log(self.threshold)) & (s.norms_seen > 0)
+        is_high = (log_norm > s.mean_log_norm + log_threshold) & (s.norms_seen > 0)
         is_lasting = s.spikes_in_a_row >= self.patience
         is_open = is_finite & (~is_high | is_lasting) & (s.was_open > 0)
         counts = is_open & (log_norm > -math.inf)

@@ -1,6 +1,5 @@
 """What the translators of other projects' configs share."""
 
-import warnings
 from collections.abc import Collection
 
 from ._reading import Section, convert, fail, folded
@@ -25,12 +24,12 @@ def check_torch_class(name: object, where: str) -> None:
 
 
 def only(given: Section, known: Collection[str], project: str, where: str) -> Section:
-    """The keys that the project reads. It ignores the rest, which may be typos, so warn."""
+    """Refuse a key that the project ignores in silence. Whoever wrote it expects an effect."""
     ignored = [key for key in given if key not in known]
     if ignored:
-        warnings.warn(
-            f"{where}: {project} ignores {', '.join(map(repr, ignored))}, and so does this "
-            f"builder. It reads: {', '.join(known)}.",
-            stacklevel=3,
+        raise fail(
+            where,
+            f"{project} ignores {', '.join(map(repr, ignored))}. Remove that, which changes no "
+            f"result, or correct its spelling. It reads: {', '.join(known)}.",
         )
-    return {key: value for key, value in given.items() if key in known}
+    return given

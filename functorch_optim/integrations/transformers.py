@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import pathlib
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._adapter.closures.replay import MicroBatches
+from .._adapter.groups.values import same_value
 from .._adapter.loops import (
+    free_gradients,
     has_sam,
     repeat_at_perturbed_weights,
     steps_in_backward,
@@ -22,12 +23,13 @@ from .._adapter.optimizer import Optimizer
 from .._compat.extras import require
 from .._engine.distributed.sharding import clip_grad_norm
 from .._rule.transformation import GradientTransformation, require_transformation
+from ._settings import Reconciler, is_set, replaces_trainers_clip
 from ._sharded import ask_as_saved
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "accelerate")
 
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback
 from transformers.training_args import OptimizerNames
 
 __all__ = ["ChainTrainer", "SAMTrainer"]
@@ -53,16 +55,56 @@ class SAMTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._micro_batches.clear()  # an earlier run may have stopped in the middle of a step
+        tx = self._chain()
+        if tx is not None and replaces_trainers_clip(tx, self.args):
+            self.args = copy.copy(self.args)
+            self.args.max_grad_norm = 0.0
         return super().train(*args, **kwargs)
+
+    def _chain(self) -> GradientTransformation | None:
+        if isinstance(optimizer := unwrapped(self.optimizer), Optimizer):
+            return optimizer._adapter.tx
+        _, keywords = self.optimizer_cls_and_kwargs or (None, {})
+        tx = keywords.get("tx")
+        return tx if isinstance(tx, GradientTransformation) else None
+
+    def _check_steps_in_backward(self) -> None:
+        if self.args.max_grad_norm > 0:
+            raise ValueError(
+                "With step_in_backward, no gradient is left to clip. Set max_grad_norm=0."
+            )
+        if self.args.gradient_accumulation_steps > 1:
+            raise ValueError(
+                "With step_in_backward, gradients cannot accumulate. Set "
+                "gradient_accumulation_steps=1, and wrap the chain in fo.multi_steps."
+            )
+        if self.accelerator.scaler is not None:
+            raise ValueError("With step_in_backward, no gradient is left to unscale. Use bf16.")
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        is_built_here = self.optimizer is None and self.optimizer_cls_and_kwargs is not None
+        # A trainer that was written for transformers 4 takes no model.
+        optimizer = super().create_optimizer(*[] if model is None else [model])
+        if not (is_built_here and isinstance(optimizer, Optimizer)):
+            return optimizer
+        has_that_rate = same_value(optimizer.defaults["lr"], self.args.learning_rate)
+        if is_set(self.args, "learning_rate") and not has_that_rate:
+            raise ValueError(
+                "The learning_rate of the TrainingArguments does not reach an optimizer from "
+                "optimizer_cls_and_kwargs. Give the chain that rate, or use ChainTrainer."
+            )
+        return optimizer
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        stock_step, optimizer = super().training_step, unwrapped(self.optimizer)
-        if steps_in_backward(optimizer) and self.args.max_grad_norm > 0:
-            raise ValueError(
-                "With step_in_backward, no gradient is left to clip. Set max_grad_norm=0."
-            )
+        stock_step = super().training_step
+        optimizer = unwrapped(self.optimizer)
+        if steps_in_backward(optimizer):
+            self._check_steps_in_backward()
+            loss = stock_step(model, inputs, num_items_in_batch)
+            free_gradients(optimizer)  # The Trainer measures them, even where it does not clip.
+            return loss
         if not (isinstance(optimizer, Optimizer) and has_sam(optimizer)):
             return stock_step(model, inputs, num_items_in_batch)
 
@@ -97,8 +139,9 @@ class SAMTrainer(Trainer):
 class ChainTrainer(SAMTrainer):
     """A `Trainer` that optimizes with a chain, and serves SAM.
 
-    The rate, the schedule and the weight decay come from the `TrainingArguments`. Groups and parts
-    keep their rates' ratios to the chain's base rate, and a `fo.Group` keeps a decay that it sets.
+    The schedule comes from the `TrainingArguments`. The rate, the decay, the betas, `eps` and the
+    clip come from whichever of the two sets them, and else from the Trainer's defaults. Two values
+    that differ raise an error.
     It trains the parameters that the other trainers in its class's bases would. If the chain has
     evaluation weights, it saves those and ends on them. It logs `optimizer.metrics()`.
 
@@ -131,15 +174,16 @@ class ChainTrainer(SAMTrainer):
             raise ValueError("ChainTrainer builds its optimizer from tx=. Drop the other one.")
         self.add_callback(_EndOnEvalWeights())
 
+    def _chain(self) -> GradientTransformation | None:
+        return self._tx
+
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         model = self.model if model is None else model
         if self.optimizer is None and model is not None:
             stock = self._stock_optimizer(model)
             groups, settings = self._groups_like(stock, model)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Every param group sets weight_decay=0")
-                optimizer = Optimizer(groups, self._tx, module=model, **self._options)
-            _apply_arguments(optimizer, self.args, settings)
+            optimizer = Optimizer(groups, self._tx, module=model, **self._options)
+            Reconciler(optimizer, self.args, settings).apply()
             self.optimizer = optimizer
         assert self.optimizer is not None
         return self.optimizer
@@ -149,31 +193,35 @@ class ChainTrainer(SAMTrainer):
         args, self.args = self.args, copy.copy(self.args)
         self.args.optim = OptimizerNames.ADAMW_TORCH
         try:
-            # A trainer that was written for transformers 4 takes no model.
-            return super().create_optimizer(*[] if model is self.model else [model])
+            return super().create_optimizer(None if model is self.model else model)
         finally:
             self.args, self.optimizer = args, None
 
     def _groups_like(
         self, stock: torch.optim.Optimizer, model: nn.Module
     ) -> tuple[list[dict[str, Any]], dict[Tensor, Mapping[str, Any]]]:
-        """Groups for the chain, and for each parameter the stock group's rate and decay."""
+        """Groups for the chain, and for each parameter the stock group's values."""
         names: dict[Tensor, str] = {}
         for attribute, module in vars(self).items():  # A loss may have parameters of its own.
             if isinstance(module, nn.Module):
                 names |= {p: name for name, p in module.named_parameters(attribute)}
         names |= {p: name for name, p in model.named_parameters()}
-        decayed, groups = set(self.get_decay_parameter_names(model)), list[dict[str, Any]]()
+        decayed = set(self.get_decay_parameter_names(model))
+        groups = []
         settings: dict[Tensor, Mapping[str, Any]] = {}
-        for g, group in enumerate(stock.param_groups):
+        for index, group in enumerate(stock.param_groups):
             params = [p for p in group["params"] if p.requires_grad]
-            named = [(names.get(p, f"group_{g}.{i}"), p) for i, p in enumerate(params)]
-            own = {k: group[k] for k in ("betas", "eps") if group.get(k) != stock.defaults.get(k)}
-            decays = not self.args.weight_decay and all(name in decayed for name, _ in named)
-            setting = {"lr": group["lr"]}
-            decay = {"weight_decay": group.get("weight_decay", 0.0)}
-            (setting if decays or decay["weight_decay"] else own).update(decay)
-            groups += [{"params": named, **own}] if named else []
+            named = [(names.get(p, f"group_{index}.{i}"), p) for i, p in enumerate(params)]
+            fixed = {k: group[k] for k in ("betas", "eps") if group.get(k) != stock.defaults.get(k)}
+            setting = {"lr": group["lr"], **fixed}
+            decay = group.get("weight_decay", 0.0)
+            # A decay of 0 is either the Trainer's default, or exempts these parameters.
+            if decay or (not self.args.weight_decay and all(name in decayed for name, _ in named)):
+                setting["weight_decay"] = decay
+            else:
+                fixed["weight_decay"] = decay
+            if named:
+                groups.append({"params": named, **fixed})
             settings |= dict.fromkeys(params, setting)
         return groups, settings
 
@@ -189,36 +237,6 @@ class ChainTrainer(SAMTrainer):
                 logs.pop("grad_norm", None)
             logs |= {f"optimizer/{key}": float(x) for key, x in optimizer.metrics().items()}
         super().log(logs, *args, **kwargs)
-
-
-def _apply_arguments(
-    optimizer: Optimizer, args: TrainingArguments, settings: Mapping[Tensor, Mapping[str, Any]]
-) -> None:
-    base, reader = optimizer.defaults, optimizer._adapter.current(optimizer)
-    if any(source.key == "lr" for source in reader.schedules.rows):
-        raise ValueError(
-            "ChainTrainer takes the schedule from TrainingArguments(lr_scheduler_type=...). "
-            "Give the chain a plain rate."
-        )
-    if not base["lr"] or (args.weight_decay and "weight_decay" not in base):
-        raise ValueError(
-            "ChainTrainer scales the chain's rate and sets its decay. Give the chain a rate above "
-            "0, and for weight_decay the stage fo.add_decayed_weights()."
-        )
-    adams = ("adam_beta1", "adam_beta2", "adam_epsilon")
-    if unread := [
-        name for name in adams if getattr(args, name) != getattr(TrainingArguments, name)
-    ]:
-        warnings.warn(f"ChainTrainer does not read {unread[0]}. Set it in the chain.", stacklevel=2)
-    declared = [item for named in reader.ungrouped.builder.declared for item in named.items()]
-    stated = {name for name, values in declared if "weight_decay" in values}
-    for group in optimizer.param_groups:
-        stock = settings[group["params"][0]] if group["params"] else {"lr": args.learning_rate}
-        group["lr"] = stock["lr"] * (group["lr"] / base["lr"])
-        own = not stated.isdisjoint(group.get("name", "").split("/"))
-        if "weight_decay" in base and "weight_decay" in stock and not own:
-            group["weight_decay"] = stock["weight_decay"]
-    base["lr"] = args.learning_rate  # Schedules with a floor divide that by this.
 
 
 class _EndOnEvalWeights(TrainerCallback):

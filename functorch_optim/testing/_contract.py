@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -94,22 +93,19 @@ def check_transformation(
     require_transformation("check_transformation", tx)
     if not (isinstance(steps, int) and steps >= 2):
         raise ValueError(f"steps must be 2 or more, to resume in between, but is {steps!r}.")
-    with warnings.catch_warnings():
-        # A stage that is checked by itself has no learning rate.
-        warnings.filterwarnings("ignore", ".*no stage negates it")
-        tree = _default_params(tx, extras or {}) if params is None else params
+    tree = _default_params(tx, extras or {}) if params is None else params
 
-        def start(way: type[Run]) -> Any:
-            return way(tx, tree, compile, extras or {})
+    def start(way: type[Run]) -> Any:
+        return way(tx, tree, compile, extras or {})
 
-        with _blaming("tx.update"):
-            check_promises(tx, tree, steps)
-            expected = _checked_pure_run(start(PureRun), tree, steps)
-        for way, name in _WAYS.items():
-            with _blaming(name):
-                _check_way(start, way, expected, steps)
-        if strict:
-            _check_transforms(Unrolled(start(PureRun), steps))
+    with _blaming("tx.update"):
+        check_promises(tx, tree, steps)
+        expected = _checked_pure_run(start(PureRun), tree, steps)
+    for way, name in _WAYS.items():
+        with _blaming(name):
+            _check_way(start, way, expected, steps)
+    if strict:
+        _check_transforms(Unrolled(start(PureRun), steps))
 
 
 def _check_transforms(run: Unrolled) -> None:

@@ -19,6 +19,12 @@ from .._step.updates import apply_updates, detach
 from .._trees.leaves import Leaves, by_name, leaves_of, pair
 from .._trees.pairs import as_pairs, in_kind_of, is_inexact
 from .._trees.structure import Tree, map_tensors
+from .._wrappers.chain import chain
+
+
+def may_climb(tx: GradientTransformation) -> GradientTransformation:
+    """A stage that is checked by itself has no learning rate. Plain functions are never refused."""
+    return tx if type(tx) is GradientTransformation else chain(tx, check=False)
 
 
 def copied(tree: Tree) -> Tree:
@@ -184,7 +190,7 @@ class InPlaceRun(PureRun):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._in_place = make_step(self.tx, compile=self.compile)
+        self._in_place = make_step(may_climb(self.tx), compile=self.compile)
 
     def _step(self, grads: Tree) -> None:
         self.params, self.state = self._in_place(grads, self.state, self.params, **self.keywords())
@@ -213,7 +219,10 @@ class AdapterRun(Run):
             tensors=[nn.Parameter(w, is_inexact(w)) for w in leaves.tensors]
         )
         self._optimizer = Optimizer(
-            self._leaves.tensors, self.tx, compile=self.compile, module=_Model(self._leaves)
+            self._leaves.tensors,
+            may_climb(self.tx),
+            compile=self.compile,
+            module=_Model(self._leaves),
         )
 
     def _step(self, grads: Tree) -> None:

@@ -114,8 +114,9 @@ def test_gradients_are_freed_as_the_backward_pass_goes_on():
         layer.weight.register_hook(lambda grad: grads.append(weakref.ref(grad.untyped_storage())))
     for _ in range(2):
         model(torch.randn(2, 200)).sum().backward()
-        assert all(param.grad is None for param in model.parameters())
+        assert all("freed" in repr(param.grad) for param in model.parameters())
         optimizer.step()
+        assert all(param.grad is None for param in model.parameters())
     assert len(alive) == 16 and max(alive) == 0
 
 
@@ -145,7 +146,7 @@ def test_parameters_may_be_added_and_unfrozen_and_the_run_resumed_or_copied():
         optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
         model, optimizer = copy.deepcopy((model, optimizer))
         loss_of(model, batch()).backward()
-        assert all(param.grad is None for param in model.parameters()) == in_backward
+        assert any(type(param.grad) is torch.Tensor for param in model.parameters()) != in_backward
         optimizer.step()
         results.append(weights(model))
     close(*results, 1e-12)
@@ -285,3 +286,40 @@ def test_after_a_backward_pass_that_raised_one_can_save_or_skip_the_batch(error,
     optimizer.step()
     close(weights(model), train(twin, resumed, 1))
     assert kept.type is error
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda params: nn.utils.clip_grad_norm_(params, 1.0),
+        lambda params: nn.utils.clip_grad_norm_(params[-1], 1.0, foreach=False),
+        lambda params: nn.utils.clip_grad_value_(params, 1.0),
+        lambda params: params[0].grad.data.clamp_(-1, 1),
+        lambda params: params[0].grad.norm(),
+    ],
+)
+def test_a_use_of_the_freed_gradients_raises_and_the_run_can_go_on(use):
+    model, twin = network(), network()
+    optimizer = fo.Optimizer(model, fo.adam(), step_in_backward=True)
+    loss_of(model, batch()).backward()
+    with pytest.raises(ValueError, match="has used and freed this gradient"):
+        use(list(model.parameters()))
+    assert model[0].weight.grad.shape == model[0].weight.shape
+    optimizer.step()
+    loss_of(twin, batch()).backward()
+    fo.Optimizer(twin, fo.adam()).step()
+    close(weights(model), weights(twin))
+
+
+def test_a_scalars_hook_that_reads_a_value_may_mix_leaves_in_another_branch():
+    @fo.traceable
+    class mixes_later(fo.Rule):
+        leaf_scalars = {"calls": 0}
+        tree_scalars = {"turn": 0}
+
+        def scalars(self, s):
+            calls = s.calls.mean().expand_as(s.calls) if s.turn > 9 else s.calls
+            return {"calls": calls + 1, "turn": s.turn + 1}
+
+    with pytest.raises(ValueError, match="several leaves"):
+        fo.Optimizer(network(), fo.chain(mixes_later(), fo.sgd()), step_in_backward=True)

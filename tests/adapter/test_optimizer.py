@@ -285,11 +285,29 @@ def test_a_false_mask_beats_a_groups_decay():
         fo.Optimizer(ours.parameters(), tx)
 
 
-def test_decay_that_groups_cancel_or_no_stage_reads_is_warned_about():
-    with pytest.warns(UserWarning, match="overrides the chain's decay"):
-        fo.Optimizer([{"params": network().parameters(), "weight_decay": 0.0}], fo.adamw())
-    with pytest.warns(UserWarning, match="no stage reads it"):
-        fo.Optimizer([{"params": network().parameters(), "weight_decay": 0.1}], fo.yogi(0.1))
+def test_a_decay_that_is_set_and_could_not_act_is_refused():
+    def groups(decay):
+        return [{"params": network().parameters(), "weight_decay": decay}]
+
+    for tx in (fo.adamw(weight_decay=0.01), fo.chain(fo.add_decayed_weights(0.1), fo.sgd())):
+        with pytest.raises(ValueError, match="would override the decay"):
+            fo.Optimizer(groups(0.0), tx)
+    with pytest.raises(ValueError, match="no stage reads it"):
+        fo.Optimizer(groups(0.1), fo.yogi(0.1))
+    optimizer = fo.Optimizer(groups(0.0), fo.yogi(0.1))
+    with pytest.raises(ValueError, match="no stage reads it"):
+        optimizer.add_param_group(groups(0.1)[0])
+    assert len(optimizer.param_groups) == 1
+
+
+def test_groups_may_override_a_default_decay_and_that_of_a_class():
+    for build in (
+        lambda groups: fo.Optimizer(groups, fo.adamw(0.1)),
+        lambda groups: fo.optim.AdamW(groups, weight_decay=0.1),
+        lambda groups: fo.optim.AdamW8bit(groups, weight_decay=0.1),
+    ):
+        optimizer = build([{"params": network().parameters(), "weight_decay": 0.0}])
+        assert optimizer.param_groups[0]["weight_decay"] == 0
 
 
 def test_a_rate_has_one_owner():

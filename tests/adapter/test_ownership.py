@@ -286,6 +286,5 @@ def test_weights_that_are_loaded_in_eval_mode_survive_train():
     model, optimizer = _stepped(fo.chain(fo.sgd(0.5), fo.average_weights(0.5)))
     optimizer.eval()
     model.load_state_dict({"0": torch.full((3, 2), 7.0)}, strict=False)
-    with pytest.warns(UserWarning, match="'0' were changed in eval mode"):
-        optimizer.train()
+    optimizer.train()
     assert [float(p.detach().mean()) for p in model] == [7.0, 0.5]

@@ -241,9 +241,13 @@ def test_a_callback_runs_after_the_last_gradient():
 
 def test_a_scaler_announces_itself_only_during_its_step():
     weight, scaler, seen = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu"), []
-    optimizer = torch.optim.SGD([weight])
-    optimizer.step = lambda: seen.append(hasattr(optimizer, "found_inf"))
-    private.ask_scalers_to_announce(optimizer)
+
+    class Watching(private.WatchingScalers, torch.optim.SGD):
+        def _refuses_scalers(self):
+            return True
+
+    optimizer = Watching([weight])
+    optimizer.step = lambda: seen.append({"found_inf", "grad_scale"} <= vars(optimizer).keys())
     scaler.scale(weight).backward()
     scaler.step(optimizer)
     optimizer.step()

@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import functorch_optim as fo
-from functorch_optim._compat.dummy_step import is_dummy_step
+from functorch_optim._adapter.dummy_step import is_dummy_step
 from functorch_optim._compat.inductor import computed_once, in_short_vectors
 from functorch_optim._compat.raw_copy import copy_bytes, memory_of
 from functorch_optim._compat.stacks import past_vmap

@@ -167,11 +167,11 @@ def test_openocr_without_decay_or_a_module_has_no_filter():
         ]
 
 
-def test_openocr_warns_and_refuses():
+def test_openocr_refuses():
     def build(optimizer="SGD", **schedule):
         return openocr.build_optimizer({"name": optimizer, "lr": L}, schedule, EPOCHS, S, network())
 
-    with pytest.warns(UserWarning, match="OpenOCR ignores 'warmup_epochs'"):
+    with pytest.raises(ValueError, match="OpenOCR ignores 'warmup_epochs'"):
         build(name="ConstLR", warmup_epochs=1)
     with pytest.raises(ValueError, match="LBFGS makes many iterations"):
         build("LBFGS", name="ConstLR")
@@ -225,7 +225,7 @@ def test_genforce_adam_is_tensorflows(b1, amsgrad):
     close(train(ours, genforce.build_optimizer(config, ours), 20), weights(theirs))
 
 
-def test_genforce_fills_a_runner_warns_and_refuses():
+def test_genforce_fills_a_runner_and_refuses():
     runner = types.SimpleNamespace(
         models={"g": nn.Linear(2, 2, bias=False), "d": network()}, optimizers={}
     )
@@ -235,7 +235,7 @@ def test_genforce_fills_a_runner_warns_and_refuses():
         with pytest.raises(AttributeError, match=repr(name)):
             genforce.build_optimizers({"d": config, name: config}, runner)
     assert list(runner.optimizers) == ["g"]
-    with pytest.warns(UserWarning, match="GenForce ignores 'momentum'"):
+    with pytest.raises(ValueError, match="GenForce ignores 'momentum'"):
         genforce.build_optimizer({**config, "momentum": 0.5}, network())
     with pytest.raises(ValueError, match="opt_type"):
         genforce.build_optimizer({**config, "opt_type": "AdamW"}, network())
@@ -281,7 +281,7 @@ def test_dlk(kind, name, options):
     assert config == DLK
 
 
-def test_dlk_ignores_groups_outside_the_order_and_a_tied_weights_other_names():
+def test_dlk_refuses_groups_outside_the_order_and_ignores_a_tied_weights_other_names():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     model[1].weight = model[0].weight
     special = {
@@ -289,8 +289,10 @@ def test_dlk_ignores_groups_outside_the_order_and_a_tied_weights_other_names():
         "alias": {"pattern": ["1"], "config": {}},
         "all": {"pattern": ["."], "config": {}},
     }
-    with pytest.warns(UserWarning, match="dlk ignores 'all'"):
-        optimizer = dlk.build_optimizer("sgd", {"optimizer_special_groups": special}, model)
+    with pytest.raises(ValueError, match="dlk ignores 'all'"):
+        dlk.build_optimizer("sgd", {"optimizer_special_groups": special}, model)
+    del special["all"]
+    optimizer = dlk.build_optimizer("sgd", {"optimizer_special_groups": special}, model)
     assert [(g["name"], len(g["params"])) for g in optimizer.param_groups] == [
         ("alias", 0),
         ("default", 1),

@@ -77,9 +77,90 @@ def test_adamw_8bit_serves_the_stock_trainer_and_resumes(tmp_path):
     close(ours, fit(tmp_path, Regressor(), optim="adamw_torch", learning_rate=0.05), 0.02)
 
 
-def test_the_trainers_default_decay_of_zero_is_warned_about(tmp_path):
-    with pytest.warns(UserWarning, match=r"TrainingArguments\(weight_decay"):
-        fit(tmp_path, Regressor(), fo.adamw(), weight_decay=0.0)
+def test_the_stock_trainers_decay_of_zero_does_not_replace_the_chains(tmp_path):
+    with pytest.raises(ValueError, match=r"TrainingArguments\(weight_decay"):
+        fit(tmp_path, Regressor(), fo.adamw(weight_decay=0.1), weight_decay=0.0)
+
+
+def _chain_trainer(folder, tx, trainer=ChainTrainer, **options):
+    """Unlike `fit`, it sets nothing that a chain may set."""
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    run = {"max_steps": 4, "save_strategy": "no", "train_sampling_strategy": "sequential"}
+    arguments = transformers.TrainingArguments(folder, **quiet, **run, **options)
+    chosen = {"tx": tx} if trainer is ChainTrainer else {"optimizer_cls_and_kwargs": tx}
+    return trainer(Regressor(), arguments, train_dataset=ROWS, **chosen)
+
+
+def _trained(trainer):
+    trainer.train()
+    return weights(trainer.model)
+
+
+def _clipped(bound, tx):
+    return fo.chain(fo.clip_by_global_norm(bound), tx)
+
+
+# A chain that sets one value, and the arguments that say the same.
+_SETTINGS = [
+    (fo.adamw(1e-3), {"learning_rate": 1e-3}),
+    (fo.adamw(weight_decay=0.3), {"weight_decay": 0.3}),
+    (fo.adamw(betas=(0.5, 0.999)), {"adam_beta1": 0.5}),
+    (fo.adamw(betas=(0.9, 0.5)), {"adam_beta2": 0.5}),
+    (fo.adamw(eps=0.1), {"adam_epsilon": 0.1}),
+    (_clipped(99.0, fo.adamw()), {"max_grad_norm": 99.0}),
+]
+
+
+@pytest.mark.parametrize(("tx", "options"), _SETTINGS)
+def test_a_value_takes_effect_whichever_side_sets_it(tmp_path, tx, options):
+    def stock(**options):
+        return _chain_trainer(tmp_path, None, transformers.Trainer, optim="adamw_torch", **options)
+
+    expected = _trained(stock(**options))
+    assert not torch.allclose(expected[0], _trained(stock())[0], 0, 1e-8)
+    close(_trained(_chain_trainer(tmp_path, tx)), expected)
+    close(_trained(_chain_trainer(tmp_path, fo.adamw(), **options)), expected)
+    close(_trained(_chain_trainer(tmp_path, tx, **options)), expected)
+
+
+@pytest.mark.parametrize(("tx", "options"), _SETTINGS)
+def test_two_values_that_differ_are_refused_even_if_one_equals_a_default(tmp_path, tx, options):
+    (name,) = options
+    as_typed = float(repr(getattr(transformers.TrainingArguments, name)))
+    with pytest.raises(ValueError, match=f"TrainingArguments sets {name}=.* and the chain sets"):
+        _chain_trainer(tmp_path, tx, **{name: as_typed}).train()
+
+
+def test_a_rate_that_a_part_or_a_group_sets_stays_beside_the_trainers(tmp_path):
+    parts = {"first": (fo.glob("net.0.*"), fo.adamw(0.5)), "rest": (None, fo.adamw())}
+    groups = {"bias": fo.Group(fo.glob("net.2.bias"), lr=0.25)}
+    trainer = _chain_trainer(
+        tmp_path, fo.with_groups(fo.partition(parts), groups), learning_rate=0.1
+    )
+    rates = {}
+    for group in trainer.create_optimizer().param_groups:
+        rates |= dict.fromkeys(group["param_names"], group["lr"])
+    assert [rates[name] for name, _ in trainer.model.named_parameters()] == [0.5, 0.5, 0.1, 0.25]
+
+
+def test_what_the_trainer_would_defeat_is_refused_before_a_weight_moves(tmp_path):
+    given = fo.Optimizer, {"tx": fo.adamw(0.1)}
+    early = fo.Optimizer, {"tx": fo.adamw(), "step_in_backward": True}
+    in_parts = {"max_grad_norm": 0.0, "gradient_accumulation_steps": 2}
+    for trainer, message in [
+        (_chain_trainer(tmp_path, fo.skip_spikes(fo.adamw())), "hide the spikes"),
+        (_chain_trainer(tmp_path, given, SAMTrainer, learning_rate=0.5), "does not reach"),
+        (_chain_trainer(tmp_path, early, SAMTrainer, **in_parts), "gradient_accumulation_steps"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            trainer.train()
+        same(weights(trainer.model), weights(network()))
+
+
+def test_the_stock_trainers_clip_after_steps_in_backward_is_refused(tmp_path):
+    early = fo.Optimizer, {"tx": fo.adamw(), "step_in_backward": True}
+    with pytest.raises(ValueError, match="use ChainTrainer"):
+        _chain_trainer(tmp_path, early, transformers.Trainer).train()
 
 
 @pytest.mark.parametrize(
@@ -169,13 +250,13 @@ def test_steps_in_backward_equal_the_usual_ones_and_refuse_a_clip(tmp_path):
 
 
 def test_the_chain_trainer_serves_sam_and_keeps_what_a_group_sets(tmp_path):
-    def tx(lr):
+    def tx():
         head = fo.Group(fo.glob("net.2.*"), lr=fo.times(3))
         own = fo.Group(fo.glob("net.0.weight"), weight_decay=0.7)
-        return fo.with_groups(fo.chain(fo.sam(), fo.adamw(lr)), {"head": head, "own": own})
+        return fo.with_groups(fo.chain(fo.sam(), fo.adamw()), {"head": head, "own": own})
 
     shared = {"lr_scheduler_type": "constant", "max_grad_norm": 0.0, "learning_rate": 0.02}
-    ours, model = fit(tmp_path, Regressor(), tx(1.0), ChainTrainer, **shared), network()
+    ours, model = fit(tmp_path, Regressor(), tx(), ChainTrainer, **shared), network()
     settings = [(0.02, 0.7), (0.02, 0.0), (0.06, 0.1), (0.06, 0.0)]
     pairs = zip(model.parameters(), settings, strict=True)
     optimizer = torch.optim.AdamW(
@@ -219,8 +300,8 @@ def test_the_chain_trainer_names_what_it_cannot_honour(tmp_path):
         fit(tmp_path, Regressor(), fo.adamw(fo.constant_schedule(0.1)), ChainTrainer)
     with pytest.raises(ValueError, match="add_decayed_weights"):
         fit(tmp_path, Regressor(), fo.yogi(0.1), ChainTrainer)
-    with pytest.warns(UserWarning, match="does not read adam_beta2"):
-        fit(tmp_path, Regressor(), fo.adamw(), ChainTrainer, adam_beta2=0.95)
+    with pytest.raises(ValueError, match="sets adam_beta2, but no stage reads it"):
+        fit(tmp_path, Regressor(), fo.sgd(), ChainTrainer, adam_beta2=0.95)
 
 
 FLOORS = {

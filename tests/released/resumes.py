@@ -43,7 +43,7 @@ LATEST_OPTIMIZERS = {
 }
 ALL_OPTIMIZERS = OPTIMIZERS | LATER_OPTIMIZERS | LATEST_OPTIMIZERS
 WITH_EXPERTS = {
-    "muon_with_adamw": lambda **options: fo.muon_with_adamw(0.01, **options),
+    "muon_with_adamw": lambda **options: fo.muon_with_adamw(0.01, head=False, **options),
     "soap": lambda **options: fo.soap(0.01, **options),
     "galore": lambda **options: fo.galore(0.01, rank=2, **options),
 }

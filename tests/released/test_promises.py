@@ -5,6 +5,7 @@ import json
 import lzma
 import pickle
 import pkgutil
+import re
 
 import optree
 import pytest
@@ -57,6 +58,9 @@ def test_all_releases_are_recorded():
     assert [len(record(release)["chains"]) for release in RELEASES] == [92, 121, 135]
 
 
+NEW_FIELDS = ", partial_derivative=False|trust_names=False"
+
+
 def _is_a_plain_rules_role(name):
     """Each rule had these two, so that it could set a role without the subclass for it."""
     owner, _, member = name.rpartition(".")
@@ -76,7 +80,8 @@ def test_every_call_of_the_last_release_still_binds_in_the_same_way():
         defaults = {key: default for key, _, default in now}
         for key, _, default in [p for p in then if p[1] != "VAR_KEYWORD"]:
             found = defaults.pop(key)
-            assert default in (None, found), (name, key)
+            # A default that is a dataclass shows the fields that it has gained.
+            assert default in (None, found and re.sub(NEW_FIELDS, "", found)), (name, key)
         kinds = [{kind for _, kind, _ in side} for side in (then, now)]
         assert "VAR_KEYWORD" not in kinds[0] - kinds[1], name
         added = [p for p in now if p[0] in defaults and not p[1].startswith("VAR_")]

@@ -1,8 +1,11 @@
 """Fused experts, routers and tables, on tiny configs of real models."""
 
+import copy
+
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import functorch_optim as fo
 
@@ -47,6 +50,8 @@ def test_each_expert_is_a_matrix_and_routers_go_to_adamw(name):
     assert {".".join(r.name.split(".")[-2:]) for r in rows if r.group == "adamw"} == not_hidden
 
     grads = {key: torch.randn_like(w) for key, w in params.items()}
+    if model.config.tie_word_embeddings:  # Without the model, nothing shows the head.
+        tx = fo.muon_with_adamw(1.0, weight_decay=0.0, head=False)
     updates = tx.update(grads, tx.init(params), params)[0]
     alone = fo.muon(1.0, weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
     stacks = [row.name for row in rows if len(row.shape) == 3 and "experts" in row.name]
@@ -79,7 +84,7 @@ def test_a_stack_trains_like_its_matrices_apart(name, form):
 def test_a_leaf_that_could_be_either_is_named(name):
     params = {"ffn.w": torch.zeros(4, 16, 16), "conv.weight": torch.zeros(4, 16, 16)}
     params |= {"0.weight": torch.zeros(16, 16, 3), "experts.0.weight": torch.zeros(16, 16, 3)}
-    with pytest.warns(UserWarning, match="^'ffn.w' could be a stack of matrices"):
+    with pytest.raises(ValueError, match=r"^'ffn\.w' could be a stack of matrices"):
         RULES[name]().init(params)
     for stacks in (False, fo.glob("ffn.w")):
         RULES[name](stacks=stacks).init(params)
@@ -90,4 +95,52 @@ def test_a_leaf_that_could_be_either_is_named(name):
 def test_the_gate_of_a_dense_layer_stays_a_hidden_matrix():
     params = {"wte.weight": torch.zeros(9, 4), "mlp.gate.weight": torch.zeros(16, 4)}
     params["moe.experts.0.gate.weight"] = torch.zeros(2, 4)
-    assert list(fo.muon_with_adamw().init(params)["momentum_buffer"]) == sorted(params)[:2]
+    assert (
+        list(fo.muon_with_adamw(head=False).init(params)["momentum_buffer"]) == sorted(params)[:2]
+    )
+
+
+def _in_muon(model, **options):
+    rows = fo.describe(fo.muon_with_adamw(**options), model).rows
+    names = [row.name for row in rows if row.group == "muon"]
+    optimizer = fo.Optimizer(model, fo.muon_with_adamw(**options))
+    assert optimizer.param_groups[0]["param_names"] == names
+    return names
+
+
+def test_an_embedding_is_known_by_its_type_and_is_asked_for_without_the_model():
+    layers = {"tok": nn.Embedding(9, 4), "bag": nn.EmbeddingBag(9, 4), "ffn": nn.Linear(4, 4)}
+    model = nn.ModuleDict(layers | {"head": nn.Linear(4, 9)})
+    assert _in_muon(model) == ["ffn.weight"]
+    with pytest.raises(ValueError, match="embeddings=False if there is none"):
+        fo.Optimizer(model.named_parameters(), fo.muon_with_adamw())
+
+
+def test_a_head_with_an_unusual_name_is_asked_for_unless_it_is_tied():
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "ffn": nn.Linear(4, 4)})
+    model["last"] = nn.Linear(4, 9)
+    with pytest.raises(ValueError, match=r"head=fo\.glob.*'last\.weight'"):
+        _in_muon(model)
+    assert _in_muon(model, head=fo.glob("last.*")) == ["ffn.weight"]
+    model["last"].weight = model["embed"].weight
+    assert _in_muon(model) == ["ffn.weight"]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_convolution_is_known_by_its_type_and_any_other_doubt_is_refused(name):
+    def stepped(given, **options):
+        model = copy.deepcopy(given)
+        optimizer = fo.Optimizer(model, RULES[name](**options))
+        for t in range(2):
+            for param in model.parameters():
+                param.grad = (param.detach() * 9 + t).sin()
+            optimizer.step()
+        return list(model.parameters())
+
+    kernels = {"moe": nn.Conv1d(4, 4, 3, bias=False), "wide": nn.Conv1d(8, 8, 9, bias=False)}
+    model = nn.ModuleDict(kernels)
+    close(stepped(model), stepped(model, stacks=False))
+    with pytest.raises(ValueError, match=r"'moe\.weight'.* could be a stack"):
+        fo.Optimizer(model.named_parameters(), RULES[name]())
+    with pytest.raises(ValueError, match="'ffn' could be a stack"):
+        stepped(nn.ParameterDict({"ffn": torch.zeros(4, 4, 4)}))

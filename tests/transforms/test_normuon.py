@@ -61,7 +61,7 @@ def test_normuon_matches_another_library(monkeypatch):
 
 def test_normuon_beside_adamw_takes_the_leaves_that_muon_would():
     params = random_params({"wte.weight": (9, 4), "h.0.fc.weight": (6, 4), "h.0.fc.bias": (6,)})
-    ours = trained("adapter", fo.normuon_with_adamw(0.1), params)
+    ours = trained("adapter", fo.normuon_with_adamw(0.1, head=False), params)
     expected = trained("pure", fo.adamw(0.1, betas=(0.9, 0.95), weight_decay=0.1), params)
     hidden = {"h.0.fc.weight": params["h.0.fc.weight"]}
     close(ours, expected | trained("pure", fo.normuon(0.1, adjust_lr_fn="match_rms_adamw"), hidden))

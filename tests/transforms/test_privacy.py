@@ -1,6 +1,7 @@
 """DP-SGD, against a loop over the examples and against Optax."""
 
 import copy
+import pickle
 
 import optax
 import pytest
@@ -81,7 +82,9 @@ def test_what_would_not_be_private_is_refused():
         (lambda: tx.update(PARAMS, tx.init(PARAMS), PARAMS), "first axis"),
         (lambda: tx.update(PARAMS, tx.init(PARAMS)), "needs the params"),
         (lambda: fo.chain(fo.clip(1.0), tx), "Begin the chain"),
-        (lambda: fo.multi_steps(tx, 2), "Begin the chain"),
+        (lambda: fo.chain(fo.multi_steps(fo.identity(), 2), tx), "Begin the chain"),
+        (lambda: aggregate(1.0, 1.0), "needs batch_size="),
+        (lambda: fo.chain(secure(), fo.multi_steps(fo.sgd(), 2)), "a whole batch's noise"),
         (lambda: fo.chain(tx, fo.sam()), "second gradient"),
         (lambda: fo.masked(tx, fo.glob("conv")).init(PARAMS), "all trained"),
     ]:
@@ -102,11 +105,103 @@ def test_a_leaf_without_gradients_gets_the_noise_of_one_with_zeros():
     same(params, expected)
 
 
-def test_the_advice_for_accumulating_gives_the_noise_of_one_batch():
-    with pytest.raises(ValueError, match=r"divide noise_multiplier by sqrt\(k\)"):
-        fo.multi_steps(fo.dpsgd(1.0, l2_norm_clip=1.0, noise_multiplier=3.0, seed=0), 4)
+def secure(noise_multiplier=1.0, batch_size=1):
+    return aggregate(1.0, noise_multiplier, batch_size=batch_size)
+
+
+def noise_of(tx, examples):
+    w = examples.new_zeros(examples.shape[1:])
+    return tx.update(examples, tx.init(w), w)[0]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("parts", [(4,), (2, 2)])
+def test_micro_batches_together_get_the_sum_and_the_noise_of_one_batch(seed, parts):
+    tx = fo.dpsgd(1.0, l2_norm_clip=1.0, noise_multiplier=3.0, seed=seed, batch_size=20)
+    for i, k in enumerate(parts):
+        tx = fo.named(f"level{i}", fo.multi_steps(tx, k))
+    state = tx.init(w := torch.zeros(200_000))
+    for _ in range(4):
+        update, state = tx.update(torch.ones(5, len(w)), state, w)
+    assert float(update.std()) == pytest.approx(3.0 / 20, rel=0.02)
+    assert float(update.mean()) == pytest.approx(-(len(w) ** -0.5), abs=6 * 0.15 * len(w) ** -0.5)
+    silent = fo.multi_steps(fo.chain(secure(0.0, batch_size=4), fo.sgd(1.0)), 2)
+    examples = torch.randn(4, 3)
+    state = silent.update(examples[:1], silent.init(w := torch.zeros(3)), w)[1]
+    close(silent.update(examples[1:], state, w)[0], -noise_of(secure(0.0, 4), examples), 1e-6)
+
+
+def test_a_seeded_stage_before_the_accumulation_adds_its_noise_to_each_part():
     tx = fo.chain(aggregate(1.0, 3.0 / 4**0.5, seed=0), fo.multi_steps(fo.sgd(1.0), 4))
     state = tx.init(w := torch.zeros(20_000))
     for _ in range(4):
         update, state = tx.update(torch.zeros(5, len(w)), state, w)
     assert float(update.std()) == pytest.approx(3.0 / 20, rel=0.02)
+
+
+def test_a_part_of_a_private_batch_is_never_saved():
+    tx, w = fo.multi_steps(fo.chain(secure(), fo.sgd()), 2), torch.zeros(3)
+    optimizer = fo.Optimizer([("w", w.clone().requires_grad_())], tx)
+    optimizer.step(per_example_grads={"w": torch.ones(1, 3)})
+    state = tx.update(torch.ones(1, 3), tx.init(w), w)[1]
+    for save in (
+        optimizer.state_dict,
+        lambda: pickle.dumps(optimizer),
+        lambda: fo.state_dict(tx, state),
+    ):
+        with pytest.raises(ValueError, match="only a part of the noise"):
+            save()
+    optimizer.step(per_example_grads={"w": torch.ones(1, 3)})
+    assert not optimizer.state_dict()["state"][0]["accumulated"].any()
+
+
+def test_secure_noise_is_stored_nowhere_and_is_never_repeated():
+    tx, zeros = secure(), torch.zeros(1, 64)
+    assert tx.init(zeros[0]) == {}
+    compiled = torch.compile(lambda x: noise_of(tx, x), backend="aot_eager", fullgraph=True)
+    draws = list(torch.func.vmap(lambda x: noise_of(tx, x))(torch.zeros(2, 1, 64)))
+    draws += torch.func.vmap(lambda size: noise_of(secure(size), zeros))(torch.ones(2))
+    for _ in range(2):
+        torch.manual_seed(0)
+        optimizer = fo.Optimizer([("w", w := torch.zeros(64))], fo.chain(tx, fo.sgd(1.0)))
+        w.requires_grad_()  # A parameter may be unfrozen, although it never gets a `.grad`.
+        optimizer.step(per_example_grads={"w": zeros})
+        draws += [noise_of(tx, zeros), compiled(zeros), -w.detach()]
+    assert len({tuple(draw.tolist()) for draw in draws}) == len(draws) == 10
+
+
+def test_secure_noise_is_gaussian():
+    """Each bound is passed by chance less than once in a billion runs."""
+    draws = noise_of(secure(2.0), torch.zeros(1, 1_000_000, dtype=torch.float64)) / 2
+    places = (torch.arange(len(draws)) + 0.5) / len(draws)
+    assert (torch.special.ndtr(draws.sort().values) - places).abs().max() < 3.5e-3
+    assert abs(draws.pow(4).mean() - 3) < 0.07 and draws.abs().max() > 4
+
+
+def test_secure_noise_reaches_far_into_the_tails(monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", bytes)
+    assert noise_of(secure(), torch.zeros(1, 1)).abs() > 9
+
+
+def test_the_last_digits_of_a_private_sum_do_not_depend_on_the_sum():
+    examples = torch.linspace(-0.01, 0.01, 1000, dtype=torch.float64)[None]
+    assert not (noise_of(secure(), examples) * 2**24).frac().any()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_an_example_that_is_not_finite_counts_as_zero(bad, seed):
+    tx, examples = aggregate(1.0, 0.0, seed, batch_size=3), torch.randn(3, 2, 4)
+    examples[0, 0, 0] = bad
+    params = {"a": torch.zeros(4), "b": torch.zeros(4)}
+    updates = [
+        tx.update(dict(zip(params, x.unbind(1), strict=True)), tx.init(params), params)[0]
+        for x in (examples, examples[1:])
+    ]
+    close(*updates, 1e-6)
+
+
+def test_secure_noise_does_not_show_the_number_of_examples():
+    for count in (0, 3, 5):
+        noise = noise_of(secure(batch_size=4), torch.zeros(count, 200_000))
+        assert float(noise.std()) == pytest.approx(0.25, rel=0.02)

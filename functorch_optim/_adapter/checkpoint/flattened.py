@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._plan.plan import Plan
 from ..._plan.stage import COUNT, METRICS, Stage
 from ..._rule.roles import Gate
-from ..._trees.leaves import is_dtensor
+from ..._trees.shards import is_all_zero
 from ..groups.params import params_of
 from ..groups.schedules import ShownSchedules
 from ..state.unlisted import Unlisted, leaf_forms, listed, scalars_in
@@ -71,10 +71,7 @@ def _values_under(entries: Sequence[SavedEntry], keys: Sequence[str]) -> list[An
 def _is_zero(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return bool(value == 0)
-    if value.is_meta:
-        return True
-    total: Any = value.abs().sum()
-    return bool((total.full_tensor() if is_dtensor(total) else total) == 0)
+    return value.is_meta or is_all_zero(value)
 
 
 def drop_scalars(plan: Plan, entries: Sequence[SavedEntry]) -> None:

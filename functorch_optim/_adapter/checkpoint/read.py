@@ -70,7 +70,7 @@ class _Reading:
         self._entries = list(map(self._entry_of, self._matches.partners))
         if names_a_chain:
             self._entries = flattened.with_live_scalars(self._entries, optimizer, adapter.unlisted)
-        self.ungrouped = UngroupedPlan(adapter.tx, optimizer.param_groups, adapter.aliases())
+        self.ungrouped = UngroupedPlan(adapter.tx, optimizer.param_groups, adapter.model_facts())
         self._has_blank_scalars = flattened.were_never_loaded(self._entries, self.ungrouped.stages)
         self._is_from_torch = (
             not names_a_chain

@@ -15,6 +15,7 @@ from ..._trees.pairs import as_pairs
 from ..._trees.sparse import made_dense
 from ..ranks import ddp_in
 from ..state.adapter import AdapterState
+from .bystanders import graph_of
 from .replay import unsynced
 
 
@@ -27,9 +28,20 @@ class _KeepingGraphs(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (Tensor.backward, torch.autograd.backward):
             return func(*args, **(kwargs or {}))
+        _refuse_reentrant_checkpoints(args[0])
         with warnings.catch_warnings():  # The caller drops these gradients, which ends the cycle.
             warnings.filterwarnings("ignore", "Using backward.. with create_graph=True")
             return func(*args, **{**(kwargs or {}), "create_graph": True, "retain_graph": True})
+
+
+def _refuse_reentrant_checkpoints(losses: Tensor | Sequence[Tensor]) -> None:
+    """torch, DeepSpeed and Megatron all call that node so. It runs a backward pass of its own."""
+    for loss in [losses] if isinstance(losses, Tensor) else losses:
+        if any("CheckpointFunction" in node.name() for node in graph_of(loss)):
+            raise ValueError(
+                "The Hessian would lack the curvature inside a reentrant checkpoint, which has no "
+                "second derivative. Pass use_reentrant=False to torch.utils.checkpoint."
+            )
 
 
 def hessian_products(

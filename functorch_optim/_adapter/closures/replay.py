@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.devices import cannot_capture, is_capturing
-from ..._compat.torch_private import copy_all
+from ..._compat.torch_private import copy_all, outside_transforms
 from ..._trees.shards import local
 
 
@@ -45,7 +45,8 @@ class RandomState:
         torch.set_rng_state(self._cpu)
         random.setstate(self._python)
         for device, state in self._accelerators.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            with outside_transforms():  # MPS clones the state, and a transform would wrap that.
+                torch.get_device_module(device).set_rng_state(state, device)
         if self._numpy is not None:
             sys.modules["numpy.random"].set_state(self._numpy)
 

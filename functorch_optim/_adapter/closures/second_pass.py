@@ -17,6 +17,7 @@ from ..groups.params import params_of
 from ..resharding import resharding
 from ..state.adapter import AdapterState
 from .accumulation import AccumulationWatch
+from .bystanders import bystanders, gradients_kept, leaves_behind
 from .replay import RandomState, buffers_kept
 from .scaled import pass_on_overflow, unscale
 from .trials import Trials
@@ -44,6 +45,7 @@ class Loop(NamedTuple):
     clip: Callable[[], None] | None = None  # It acts on the first gradients once they are unscaled.
     module: nn.Module | None = None  # It takes the place of the optimizer's module.
     steps_at_once: bool = False  # If so, the step itself may restore the weights.
+    leaves: Sequence[Tensor] = ()  # The first backward pass has reached these.
 
 
 class _Witness(NamedTuple):
@@ -62,6 +64,7 @@ class Passes:
     def __init__(self, adapter: AdapterState) -> None:
         self.accumulation = AccumulationWatch()
         self.trials = Trials(adapter, self.accumulation)
+        self.is_stepping = False
         self.running = False
         self.perturbation: Perturbation | None = None
         self._adapter = adapter
@@ -81,6 +84,15 @@ class Passes:
             return False
         grad = self._witness.param.grad
         return grad is not None and grad is self._witness.grad()
+
+    def awaits_closure(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a call of `step` would now have to compute gradients itself."""
+        if self.is_stepping or self.running:
+            return False
+        plan = self._adapter.plan(optimizer)
+        if plan.ascent is None:
+            return plan.search is not None
+        return not self.done and self.due(optimizer)
 
     def forget(self) -> None:
         self._witness = None
@@ -128,7 +140,9 @@ class Passes:
             if not self.done and _has_gradients(params) and self.due(optimizer):
                 if accumulated:
                     raise ValueError(_ACCUMULATED)
-                with self.second(optimizer, extras, Loop(steps_at_once=True)):
+                with self.second(
+                    optimizer, extras, Loop(steps_at_once=True, leaves=leaves_behind(loss))
+                ):
                     closure()
         return loss
 
@@ -166,6 +180,8 @@ class Passes:
             is_needed = self.perturbation is not None
             first_grads = [] if is_needed else [param.grad for param in params]
             stack.enter_context(buffers_kept(module))
+            if others := bystanders(params, module, loop.leaves):
+                stack.enter_context(gradients_kept(others))
             if self._first_draws is not None:
                 self._draws_on_a_gpu = stack.enter_context(self._first_draws.replayed())
                 self._first_draws = None

@@ -18,6 +18,7 @@ from ..._trees.pairs import as_pairs, in_kind_of
 from ..groups.params import params_of
 from ..state.adapter import AdapterState
 from .accumulation import AccumulationWatch
+from .bystanders import bystanders, gradients_kept, leaves_behind
 from .curvature import differentiable, hessian_products
 from .replay import RandomState, buffers_kept
 
@@ -47,6 +48,7 @@ class Trials:
         self._last: _Trial | None = None
         self._undo: Callable[[], None] | None = None
         self._keeps_trials = False
+        self._bystanders: list[Tensor] = []
 
     @property
     def running(self) -> bool:
@@ -74,6 +76,7 @@ class Trials:
         self._draws = RandomState([param.device for param in params])
         with torch.enable_grad(), self._accumulation.around(params) as accumulated:
             result = closure()
+        self._bystanders = bystanders(params, self._adapter.module, leaves_behind(result))
         if accumulated:
             raise ValueError(
                 "The closure added to gradients from before it, which a line search cannot repeat. "
@@ -153,6 +156,7 @@ class Trials:
         with (
             self._moved(params, weights),
             buffers_kept(self._adapter.module),
+            gradients_kept(self._bystanders),
             self._draws.replayed(),
             torch.enable_grad(),
         ):

@@ -2,12 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from ..._trees.names import Layers
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 ParamGroup: TypeAlias = dict[str, Any]
@@ -21,6 +23,13 @@ CHAIN = "chain"
 PER_PARAM_KEYS = ("params", "param_names")
 UNNAMED = "#"  # This begins the name that a nameless parameter gets among named ones.
 _PARAMS = operator.itemgetter("params")
+
+
+class ModelFacts(NamedTuple):
+    """What selectors may know of the model, beyond what the param groups say."""
+
+    names: Names
+    layers: Callable[[], Layers] | None  # Few selectors need it, and it walks the whole module.
 
 
 def params_of(groups: Sequence[ParamGroup]) -> list[Tensor]:

@@ -160,6 +160,8 @@ class GroupReader:
         return len(values) == 1
 
     def _has_woken(self, params: Sequence[Tensor]) -> bool:
+        if self.plan.takes_examples is not None:  # Such a step reads no `.grad`.
+            return True in [params[i].requires_grad and not is_lazy(params[i]) for i in self._idle]
         return True in [params[i].grad is not None for i in self._idle]
 
 
@@ -242,6 +244,13 @@ def _checked(source: Source, value: Any, field: Field) -> Any:
                 f"{where} must be a number or a tensor. Put a schedule or a tree in the chain, "
                 "with fo.with_groups for a part of the model."
             )
-        if is_number(value) and -1e-12 < value < 0 and value not in field.bounds:
-            return 0.0  # A scheduler may round below 0 on its way to 0.
+        if _is_just_below_zero(value) and -1e-12 not in field.bounds:
+            # A scheduler may round below 0 on its way to 0.
+            return value if isinstance(value, Tensor) else 0.0
     return checked(where, value, field)
+
+
+def _is_just_below_zero(value: Any) -> bool:
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        value = value.item()
+    return is_number(value) and -1e-12 < value < 0

@@ -1,6 +1,5 @@
 """Making param groups that show a chain's groups, parts and hyperparameters."""
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +7,9 @@ from torch.nn.parameter import is_lazy
 
 from ..._plan.stage import Stage
 from ..._plan.values import PerLeaf, Value
-from ..._rule.fields import is_number
 from ..._rule.transformation import GradientTransformation
-from .params import PER_PARAM_KEYS, Names, ParamGroup, params_of, with_names
+from .lost_decay import check_decay_is_read
+from .params import PER_PARAM_KEYS, ModelFacts, ParamGroup, params_of, with_names
 from .ungrouped import UngroupedPlan
 from .values import TWO_SCHEDULES, first_shown, is_scheduled, names_under
 
@@ -27,7 +26,7 @@ class NewGroups(NamedTuple):
 
 def split_groups(
     tx: GradientTransformation,
-    aliases: Names,
+    model: ModelFacts,
     existing: Sequence[ParamGroup],
     added: Sequence[ParamGroup],
     partial: bool,
@@ -38,17 +37,18 @@ def split_groups(
     """
     every = list(existing)
     for group in added:
-        every.append(with_names(group, aliases, every))
+        every.append(with_names(group, model.names, every))
     new = every[len(existing) :]
     seen = new if partial else every
-    ungrouped = UngroupedPlan(tx, seen, aliases, partial=partial)
+    ungrouped = UngroupedPlan(tx, seen, model, partial=partial)
     if any(map(is_lazy, params_of(seen))):
-        _check_lazy(ungrouped, UngroupedPlan(tx, seen, aliases, _LARGE, partial))
+        _check_lazy(ungrouped, UngroupedPlan(tx, seen, model, _LARGE, partial))
     defaults = _defaults(ungrouped)
     declared = ungrouped.builder.declared
     start = len(ungrouped.group_of) - len(params_of(new))
     split = []
     for group in new:
+        check_decay_is_read(ungrouped, group, start)
         subgroups = _subgroups(ungrouped, group, start)
         if len(every) == 1 and len(declared) == 1:
             subgroups = _with_empty_groups(subgroups, group, declared[0])
@@ -59,7 +59,6 @@ def split_groups(
         start += len(group["params"])
     if not existing:
         split = [{**defaults, **group} for group in split]
-        _warn_about_decay(ungrouped, every)
     _tell_apart(split, existing)
     return NewGroups(split, defaults)
 
@@ -185,25 +184,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return isinstance(value, int | float)
-
-
-def _warn_about_decay(ungrouped: UngroupedPlan, groups: Sequence[ParamGroup]) -> None:
-    of_groups = [group.get("weight_decay") for group in groups]
-    of_chain: list[Value] = []
-    for stage in ungrouped.stages:
-        for name in names_under(stage, "weight_decay"):
-            of_chain += stage.values[name].distinct
-    chain_decays = any(not value.is_zero for value in of_chain)
-    if chain_decays and all(is_number(value) and value == 0 for value in of_groups):
-        message = (
-            "Every param group sets weight_decay=0, which overrides the chain's decay. In the "
-            "transformers Trainer, set TrainingArguments(weight_decay=...)."
-        )
-    elif not of_chain and any(is_number(value) and value != 0 for value in of_groups):
-        message = (
-            "A param group sets weight_decay, but no stage reads it, so nothing is decayed. "
-            "Add fo.add_decayed_weights() to the chain."
-        )
-    else:
-        return
-    warnings.warn(message, stacklevel=6)

@@ -15,7 +15,7 @@ from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
 from ..._trees.leaves import Leaves, Members, check_tensor
-from .params import UNNAMED, Names, ParamGroup, params_of, with_shapes
+from .params import UNNAMED, ModelFacts, Names, ParamGroup, params_of, with_shapes
 
 
 @traceable
@@ -41,7 +41,7 @@ class UngroupedPlan:
         self,
         tx: GradientTransformation,
         groups: Sequence[ParamGroup],
-        names_in_module: Names,
+        model: ModelFacts,
         lazy_shape: Sequence[int] = (),
         partial: bool = False,
     ) -> None:
@@ -50,8 +50,8 @@ class UngroupedPlan:
         for index, group in enumerate(groups):
             self.group_of += [index] * len(group["params"])
         count = len(self.group_of)
-        leaves = _leaves(groups, names_in_module, lazy_shape)
-        self.builder = PlanBuilder(leaves._replace(partial=partial))
+        leaves = _leaves(groups, model.names, lazy_shape)
+        self.builder = PlanBuilder(leaves._replace(partial=partial, layers=model.layers))
         in_groups = frozenset(range(count))
         self.stages = self._with_multiplier(self.builder.stages(tx, in_groups), in_groups)
         self.builder.freeze(range(count, len(leaves.names)))

@@ -13,14 +13,17 @@ from ..._engine.sam import Perturbation
 from ..._engine.worker import PlainInputs
 from ..._plan.builder import stages_without_leaves
 from ..._plan.plan import Plan
+from ..._plan.stage import Stage
 from ..._rule.transformation import GradientTransformation
 from ..._step.asking import with_examples
 from ..._step.objective import Grads
 from ..._trees.leaves import check_tensor
-from ..._trees.names import NameFinder, aliases_in
+from ..._trees.names import Layers, NameFinder, aliases_in, layers_in
 from ..._trees.structure import are_equal
+from ..agreement import Elsewhere
 from ..groups.decay_placement import decays_after_normalising
-from ..groups.params import CHAIN, VERSION, Names, ParamGroup, params_of
+from ..groups.multiples import Multiples
+from ..groups.params import CHAIN, VERSION, ModelFacts, ParamGroup, params_of
 from ..groups.reader import GroupReader
 from ..groups.ungrouped import UngroupedPlan
 from ..ranks import Peers
@@ -61,9 +64,10 @@ class AdapterState:
         self.compiled = compiled
         self.torch_keys = torch_keys
         self.peers = peers
-        self.names = NameFinder(module)
-        self.elsewhere: Names = {}  # These stand for the parameters of a pipeline's other ranks.
+        self._names = NameFinder(module)
+        self.elsewhere = Elsewhere({}, Layers())
         self.originals = Originals()
+        self.multiples = Multiples()
         self.unlisted = Unlisted()
         self.views = Views()
         self.last_step: LastStep | None = None
@@ -72,7 +76,7 @@ class AdapterState:
         self.is_new = True  # It is false once the optimizer has made or loaded any state.
         self._last_turn: tuple[int, ...] = ()  # It has the `id` of each parameter of the last step.
 
-    # The next four lay out the whole chain, which is slow if it has many parts.
+    # These properties lay out the whole chain, which is slow if it has many parts.
     @functools.cached_property
     def signature(self) -> str:
         return signature(self.tx)
@@ -80,6 +84,10 @@ class AdapterState:
     @functools.cached_property
     def decoupled(self) -> bool:
         return decays_after_normalising(self.tx)
+
+    @functools.cached_property
+    def gates(self) -> list[Stage]:
+        return [stage for stage in stages_without_leaves(self.tx) if stage.opens is not None]
 
     @functools.cached_property
     def _why_not_in_turns(self) -> str | None:
@@ -112,15 +120,20 @@ class AdapterState:
                 shown[key] = value
         return shown
 
-    def aliases(self) -> Names:
-        """The names of all parameters that a pattern may match."""
-        return {**aliases_in(self.module), **self.elsewhere}
+    def model_facts(self, only: Sequence[Tensor] | None = None) -> ModelFacts:
+        """It has the names of all parameters that a pattern may match, or of `only` some."""
+        layers = None
+        if self.module is not None:
+            layers = functools.partial(_layers, self.module, self.elsewhere.layers)
+        if only is not None:
+            return ModelFacts(self._names.of(only), layers)
+        return ModelFacts({**aliases_in(self.module), **self.elsewhere.names}, layers)
 
     def read(self, groups: Sequence[ParamGroup], state: Mapping[Tensor, Any]) -> GroupReader:
         """Plan the chain for these groups."""
         if self.originals.were_flattened(groups):
             check_fit_for_pieces(self.tx)
-        ungrouped = UngroupedPlan(self.tx, groups, self.aliases())
+        ungrouped = UngroupedPlan(self.tx, groups, self.model_facts())
         return GroupReader(ungrouped, groups, state, self.optional)
 
     def adopt(self, optimizer: torch.optim.Optimizer, reader: GroupReader) -> View:
@@ -158,6 +171,8 @@ class AdapterState:
         view = self._view(optimizer)
         if view.reader.selection[1] is not self._last_turn:
             self._change_turn(optimizer, view)
+        if self.multiples.followed and not self.is_within_a_step:
+            self.multiples.update()
         groups = optimizer.param_groups
         params = params_of(groups)
         grads: list[Tensor | None] = [param.grad for param in params]
@@ -271,6 +286,10 @@ class AdapterState:
         except BaseException:  # The count may have moved on.
             reader.schedules.show(optimizer.param_groups, engine.storage.scalars)
             raise
+
+
+def _layers(module: nn.Module, elsewhere: Layers) -> Layers:
+    return layers_in(module).union(elsewhere)
 
 
 def _check_gradients(plan: Plan, grads: Grads) -> None:

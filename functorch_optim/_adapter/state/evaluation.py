@@ -1,14 +1,14 @@
 """Swapping evaluation weights in and out of the model."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._plan.plan import Plan
+from ..._rule.rule import Rule
 from ..._step.evaluation import eval_weights
-from ..._trees.messages import listing
+from ..._tracing.formula import formula_of
 from ..._trees.shards import local
 from ..groups.params import params_of
 from ..resharding import resharding
@@ -36,7 +36,6 @@ def set_mode(optimizer: torch.optim.Optimizer, adapter: AdapterState, train: boo
         return
     plan = adapter.current(optimizer).plan
     records = adapter.unlisted.records(groups, optimizer.state)
-    replaced = []
     for leaf, param in enumerate(params_of(groups)):
         entry = optimizer.state.get(param, {})
         held = scalars_in(records[leaf]) | listed(entry)
@@ -48,20 +47,13 @@ def set_mode(optimizer: torch.optim.Optimizer, adapter: AdapterState, train: boo
             if _still_holds(param, _evaluated(plan, leaf, weights, held)):
                 param.copy_(weights)
             else:
-                replaced.append(plan.leaves.names[leaf])
+                _forget_old_weights(plan, leaf, param, entry)
             del entry[TRAIN_PARAMS]
     for group in groups:
         group[TRAIN_MODE] = train
     torch.clear_autocast_cache()
     reshard = resharding(adapter.module)
     reshard()
-    if replaced:
-        warnings.warn(
-            f"The weights of {listing(replaced)} were changed in eval mode, as by loading a model. "
-            "Training goes on from the new weights, but with the old optimizer state, averages "
-            "included. Load the optimizer's checkpoint too, or build a new optimizer.",
-            stacklevel=5,
-        )
 
 
 def add_training_weights(optimizer: torch.optim.Optimizer) -> None:
@@ -71,6 +63,19 @@ def add_training_weights(optimizer: torch.optim.Optimizer) -> None:
     for param in params_of(optimizer.param_groups):
         if param in optimizer.state:
             optimizer.state[param][TRAIN_PARAMS] = param.detach().clone()
+
+
+def _forget_old_weights(plan: Plan, leaf: int, param: Tensor, entry: dict[str, Any]) -> None:
+    """After other weights were loaded, restart the stages whose copies would pull them back."""
+    for stage in plan.route(leaf):
+        rule = stage.rule_for(leaf)
+        specs = plan.state_specs(stage, leaf)
+        if not specs:
+            continue
+        copies = formula_of(rule).keys_made_from_weights(param.shape, param.dtype, param.device)
+        if copies != () or type(rule).eval_leaf is not Rule.eval_leaf:
+            for name in (*specs, *rule.leaf_scalars):
+                entry.pop(stage.prefix + name, None)
 
 
 def _evaluated(plan: Plan, leaf: int, weights: Tensor, held: dict[str, Any]) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from ..._plan.builder import Composite, PlanBuilder
 from ..._plan.plan import Plan
 from ..._plan.stage import Stage
+from ..._plan.values import Value, evaluated
 from ..._rule.transformation import GradientTransformation, State
 from ..._trees.leaves import Members
 from ..._trees.messages import difference
@@ -26,6 +27,7 @@ def pure_copy(
     live = params_of(groups)
     if any(map(is_lazy, live)):
         raise ValueError("A lazy module has no weights to copy yet. Run one forward pass first.")
+    adapter.multiples.update()
     adapter.current(optimizer).schedules.check(groups, adapter.tree_scalars(optimizer))
     reader = adapter.read(groups, optimizer.state)  # Its stages have the groups' present values.
     plan = reader.plan_over(live)
@@ -113,7 +115,9 @@ def _detached(stage: Stage, copies: Mapping[int, Tensor]) -> Stage:
         distinct = []
         for value in per_leaf.distinct:
             given = copies.get(id(value.given), value.given)
-            distinct.append(value._replace(given=given, source=None))
+            factor = evaluated(value.factor)
+            leaf_scale = evaluated(value.leaf_scale)
+            distinct.append(Value(given, factor, leaf_scale, value.ahead))
         values[name] = per_leaf._replace(distinct=tuple(distinct))
     return stage._replace(values=values)
 

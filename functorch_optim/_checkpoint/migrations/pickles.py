@@ -9,7 +9,8 @@ from ..._plan.description import Description
 # For each public class, the fields that it has gained, with the values that keep its old meaning.
 # The optimizer that was pickled with it has state for that meaning, and not for today's default.
 _ADDED_FIELDS = {
-    "hidden_matrices": {"others": False},
+    "fused_experts": {"trust_names": True},
+    "hidden_matrices": {"others": False, "trust_names": True},
     "scale_by_galore": {"stacks": False},
     "scale_by_soap": {"stacks": False},
 }

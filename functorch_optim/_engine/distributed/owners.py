@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._plan.plan import Plan
 from ..._trees.leaves import is_dtensor
-from ..._trees.shards import distributed_like, local, placements_for
+from ..._trees.shards import distributed_like, joined, local, placements_for
 from ..blocks import Signature
 from ..kernel import SCRATCH_PREFIX
 from .exchange import AmongReplicas, ByOwners, Everyone, Exchange, Parcel, ShardedTensor
@@ -59,7 +59,7 @@ class Deal(NamedTuple):
 
     def held_by_owner(self, leaf: int, state: Any, is_in_place: bool) -> Tensor:
         """What this rank is to hold: all of the state, or a 0-d zero. Moving it is a collective."""
-        whole = local(state) if is_in_place or not is_dtensor(state) else state.full_tensor()
+        whole = local(state) if is_in_place or not is_dtensor(state) else joined(state)
         if self.leaves[leaf].owner != self.exchange.taker:
             return whole.new_zeros(())
         return whole if is_in_place else whole.clone(memory_format=torch.contiguous_format)
@@ -75,7 +75,7 @@ class Deal(NamedTuple):
 def sharded_again(state: Any, param: Tensor) -> Any:
     """State that its owner holds, laid out as all other state is. It is a collective."""
     if is_dtensor(state) and any(placement.is_partial() for placement in state.placements):
-        return distributed_like(state.full_tensor(), param)
+        return distributed_like(joined(state), param)
     return state
 
 

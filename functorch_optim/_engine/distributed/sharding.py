@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._rule.numerics import promote
 from ..._trees.leaves import is_dtensor
-from ..._trees.shards import Sharding, local, sharding_of
+from ..._trees.shards import Sharding, joined, local, sharding_of
 from ..._trees.sparse import stored_values
 
 
@@ -27,7 +27,7 @@ def add_across_ranks(sums: Tensor, sharding: Sharding | None) -> Tensor:
 
 def mean_across_ranks(value: Tensor, groups: Sequence[Any]) -> Tensor:
     for group in groups:
-        value = value / torch.distributed.get_world_size(group)
+        value = (value / torch.distributed.get_world_size(group)).contiguous()  # NCCL needs that.
         torch.distributed.all_reduce(value, group=group)
     return value
 
@@ -47,7 +47,7 @@ def total_norm(grads: Sequence[Tensor]) -> Tensor:
 
 def _reduced(grad: Any) -> Tensor:
     partial = is_dtensor(grad) and any(placement.is_partial() for placement in grad.placements)
-    reduced: Tensor = grad.full_tensor() if partial else grad
+    reduced: Tensor = joined(grad) if partial else grad
     return reduced
 
 

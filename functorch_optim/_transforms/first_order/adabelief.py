@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -53,7 +53,7 @@ class scale_by_belief(AdamMoments):
         return corrected_ratio(mean, v, s), {"exp_avg": m, "exp_avg_sq": v}
 
 
-@naming_our_keywords
+@ready_made
 def adabelief(
     lr: NonNegative,
     *,

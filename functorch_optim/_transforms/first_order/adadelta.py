@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Fraction, NonNegative
 from ..._rule.numerics import average_square, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -55,7 +55,7 @@ class scale_by_adadelta(Rule):
         return update, {"square_avg": v, "acc_delta": d}
 
 
-@naming_our_keywords
+@ready_made
 def adadelta(
     lr: NonNegative = 1.0,
     *,

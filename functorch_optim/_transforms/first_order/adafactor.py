@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Hyper, MaskedDecay, NonNegative, Range, Size
 from ..._rule.numerics import lerp, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -102,7 +102,7 @@ def _rms(x: Tensor) -> Tensor:
     return safe_sqrt(x.square().sum() / max(x.numel(), 1))
 
 
-@naming_our_keywords
+@ready_made
 def adafactor(
     lr: NonNegative = 1e-2,
     *,

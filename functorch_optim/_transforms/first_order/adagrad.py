@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, Size
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -43,7 +43,7 @@ class scale_by_rss(Rule):
     leaf_options = ("initial_accumulator_value",)
 
     def init_leaf(self, param: Tensor) -> LeafState:
-        return {"sum": torch.full_like(param, self.initial_accumulator_value)}
+        return {"sum": torch.zeros_like(param) + self.initial_accumulator_value}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
         return {"step": s.step + 1, "decay_factor": 1 / (1 + s.step * s.lr_decay)}
@@ -53,7 +53,7 @@ class scale_by_rss(Rule):
         return grad / (safe_sqrt(v) + s.eps) * s.decay_factor, {"sum": v}
 
 
-@naming_our_keywords
+@ready_made
 def adagrad(
     lr: NonNegative = 1e-2,
     *,

@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import average_square, lerp, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -110,7 +110,7 @@ class scale_by_adam(AdamMoments):
         return corrected_ratio(m, v, s), new
 
 
-@naming_our_keywords
+@ready_made
 def adam(
     lr: NonNegative = 1e-3,
     *,
@@ -144,7 +144,7 @@ def adam(
     return descend(direction, lr, weight_decay, mask, maximize, decoupled_weight_decay)
 
 
-@naming_our_keywords
+@ready_made
 def adamw(
     lr: NonNegative = 1e-3,
     *,

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -53,7 +53,7 @@ class scale_by_adamax(Rule):
         return m / v * s.correction, {"exp_avg": m, "exp_inf": v}
 
 
-@naming_our_keywords
+@ready_made
 def adamax(
     lr: NonNegative = 2e-3,
     *,

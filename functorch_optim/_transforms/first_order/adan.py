@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, ThreeBetas, Traits
 from ..._rule.numerics import average_square, lerp, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -94,7 +94,7 @@ class proximal_descent(Rule):
         return torch.addcmul(grad, param, s.weight_decay) * s.minus_step_size, {}
 
 
-@naming_our_keywords
+@ready_made
 def adan(
     lr: NonNegative,
     *,

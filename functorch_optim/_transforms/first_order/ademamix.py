@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative, ThreeBetas
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -61,7 +61,7 @@ class scale_by_ademamix(AdamMoments):
         return corrected_ratio(m + n * s.slow_weight, v, s), new
 
 
-@naming_our_keywords
+@ready_made
 def ademamix(
     lr: NonNegative,
     *,

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -65,7 +65,7 @@ class scale_by_asgd(Rule):
         return update, {"ax": lerp(state["ax"], param + update, s.average_weight)}
 
 
-@naming_our_keywords
+@ready_made
 def asgd(
     lr: NonNegative = 1e-2,
     *,

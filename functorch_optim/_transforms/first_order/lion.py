@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -50,7 +50,7 @@ class scale_by_lion(Rule):
         return sign, {"exp_avg": lerp(state["exp_avg"], grad, s.one_minus_beta2)}
 
 
-@naming_our_keywords
+@ready_made
 def lion(
     lr: NonNegative,
     *,

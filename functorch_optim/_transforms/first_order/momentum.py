@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Decay, Fraction, NonNegative, Traits, is_number
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -57,7 +57,7 @@ class trace(Rule):
         return update, {"momentum_buffer": buffer}
 
 
-@naming_our_keywords
+@ready_made
 def sgd(
     lr: NonNegative = 1e-3,
     *,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -59,7 +59,7 @@ class scale_by_nadam(AdamMoments):
         return n / (safe_sqrt(v) + s.corrected_eps), {"exp_avg": m, "exp_avg_sq": v}
 
 
-@naming_our_keywords
+@ready_made
 def nadam(
     lr: NonNegative = 2e-3,
     *,

@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, MaskedDecay, NonNegative
 from ..._rule.numerics import safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -66,7 +66,7 @@ class scale_by_novograd(Rule):
         return m, {"exp_avg": m}
 
 
-@naming_our_keywords
+@ready_made
 def novograd(
     lr: NonNegative,
     *,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -59,7 +59,7 @@ class scale_by_optimistic_gradient(Rule):
         return torch.addcmul(grad * s.alpha, change, s.optimism), {"previous": grad}
 
 
-@naming_our_keywords
+@ready_made
 def optimistic_adam(
     lr: NonNegative = 1e-3,
     *,

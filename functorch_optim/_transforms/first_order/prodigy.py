@@ -7,10 +7,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Decay, MaskedDecay, NonNegative, Positive, Range, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -18,8 +18,8 @@ from ..._trees.selectors import Mask
 from ..._wrappers.chain import chain
 from .adam import first_moment, second_moment
 
-FixedDecay = Annotated[float, Range(at_least=0, below=1)]
-FirstEstimate = Annotated[float, Range(above=0)]
+FixedDecay = Annotated[float | Tensor, Range(at_least=0, below=1)]
+FirstEstimate = Annotated[float | Tensor, Range(above=0)]
 _SAME_FOR_ALL = Traits(same_for_all=True)
 
 
@@ -70,7 +70,7 @@ class scale_by_prodigy(Rule):
     metrics = ("estim_lr",)
     anchor_keys = ("first_params",)
 
-    def init_tree_scalars(self) -> Mapping[str, float]:
+    def init_tree_scalars(self) -> Mapping[str, float | Tensor]:
         return {"step": 0, "estim_lr": self.estim_lr0, "numerator": 0.0}
 
     def init_leaf(self, param: Tensor) -> LeafState:
@@ -80,7 +80,7 @@ class scale_by_prodigy(Rule):
     def prepare(self, s: Scalars) -> dict[str, Tensor]:
         t, d, (beta1, beta2) = s.step + 1, s.estim_lr, s.betas
         k = d * s.lr * (1 - beta2**t).sqrt() / (1 - beta1**t)
-        beta3 = safe_sqrt(beta2) if self.beta3 is None else torch.full_like(beta2, self.beta3)
+        beta3 = safe_sqrt(beta2) if self.beta3 is None else torch.zeros_like(beta2) + self.beta3
         weight = torch.where(s.lr > 0, d, 0.0) if self.safeguard_warmup else k
         return {"t": t, "d": d, "k": k, "sum_decay": beta3, "weight": weight * d / self.estim_lr0}
 
@@ -117,7 +117,7 @@ def _estimates_state(grad: Tensor, state: LeafState, param: Tensor, s: Scalars) 
     }
 
 
-@naming_our_keywords
+@ready_made
 def prodigy(
     lr: NonNegative = 1.0,
     *,

@@ -6,9 +6,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Hyper, NonNegative, Range
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -58,7 +58,7 @@ class scale_by_rprop(Rule):
         return -kept.sign() * size, {"prev": kept, "step_size": size}
 
 
-@naming_our_keywords
+@ready_made
 def rprop(
     lr: NonNegative = 1e-2,
     *,

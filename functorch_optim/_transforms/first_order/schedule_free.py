@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, Decay, Hyper, MaskedDecay, NonNegative, Range, Traits
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -115,7 +115,7 @@ class scale_by_schedule_free(_Averaging):
         return update, {**new, "exp_avg_sq": v}
 
 
-@naming_our_keywords
+@ready_made
 def schedule_free_adamw(
     lr: NonNegative = 2.5e-3,
     *,
@@ -200,7 +200,7 @@ class scale_by_schedule_free_sgd(_Averaging):
         return _averaged(grad, state, param, s)
 
 
-@naming_our_keywords
+@ready_made
 def schedule_free_sgd(
     lr: NonNegative = 1.0,
     *,

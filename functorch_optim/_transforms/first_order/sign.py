@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import NonNegative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -30,7 +30,7 @@ class scale_by_sign(Rule):
         return grad.sign(), {}
 
 
-@naming_our_keywords
+@ready_made
 def sign_sgd(lr: NonNegative) -> GradientTransformation:
     """SignSGD: `scale_by_sign`, then the learning rate.
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -39,7 +39,7 @@ class scale_by_sparse_adam(AdamMoments):
         return adam_step(grad, state, s)
 
 
-@naming_our_keywords
+@ready_made
 def sparse_adam(
     lr: NonNegative = 1e-3,
     *,

@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -64,7 +64,7 @@ class scale_by_trust_ratio(Rule):
         return grad * s.ratio, {}
 
 
-@naming_our_keywords
+@ready_made
 def lamb(
     lr: NonNegative,
     *,
@@ -93,7 +93,7 @@ def lamb(
     )
 
 
-@naming_our_keywords
+@ready_made
 def lars(
     lr: NonNegative,
     *,

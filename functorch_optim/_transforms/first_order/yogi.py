@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, NonNegative, Size
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -36,7 +36,7 @@ class scale_by_yogi(AdamMoments):
     initial_accumulator_value: Size = 1e-6
 
     def init_leaf(self, param: Tensor) -> LeafState:
-        first = torch.full_like(param, self.initial_accumulator_value)
+        first = torch.zeros_like(param) + self.initial_accumulator_value
         return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": first}
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
@@ -47,7 +47,7 @@ class scale_by_yogi(AdamMoments):
         return corrected_ratio(m, v, s), {"exp_avg": m, "exp_avg_sq": v}
 
 
-@naming_our_keywords
+@ready_made
 def yogi(
     lr: NonNegative, *, betas: Betas = (0.9, 0.999), eps: NonNegative = 1e-3
 ) -> GradientTransformation:

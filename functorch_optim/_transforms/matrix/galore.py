@@ -5,10 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
-from ..._rule.fields import Betas, NonNegative, PositiveCount
+from ..._rule.fields import Betas, NonNegative, PositiveCount, Unlisted
 from ..._rule.numerics import decomposed
+from ..._rule.partial_derivatives import without_derivative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -27,7 +28,7 @@ class scale_by_galore(AdamMoments):
         u = scale * P adam(P' g)
 
     That is for a wide matrix. Any other is projected from the right. A leaf that is no matrix gets
-    Adam, without the scale. Derivatives treat the projection as a constant.
+    Adam, without the scale.
 
     Args:
         betas: The decay rates of Adam's moments.
@@ -36,6 +37,7 @@ class scale_by_galore(AdamMoments):
         update_proj_gap: The number of steps between two decompositions.
         scale: The factor of a matrix's update.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the projection as constant, and not raise.
 
     Examples:
         >>> fo.scale_by_galore(rank=4).init(torch.zeros(100, 30))["exp_avg"][""].shape
@@ -50,6 +52,7 @@ class scale_by_galore(AdamMoments):
     update_proj_gap: PositiveCount = 200
     scale: NonNegative = 0.25
     stacks: Mask = EXPERTS
+    partial_derivative: Unlisted = False
 
     elementwise = False
     branch_scalars = ("refreshes",)
@@ -87,6 +90,8 @@ class scale_by_galore(AdamMoments):
             p = p.clone(memory_format=torch.contiguous_format)
         ratio, moments = adam_step(p.T @ grad if is_wide else grad @ p, state, s)
         ratio = ratio * s.scale
+        if not self.partial_derivative:
+            ratio = without_derivative(ratio, [grad], "the projection of GaLore")
         return p @ ratio if is_wide else ratio @ p.T, {**moments, "projector": p}
 
 
@@ -100,7 +105,7 @@ def _right_vectors(x: Tensor) -> Tensor:
     return vectors
 
 
-@naming_our_keywords
+@ready_made
 def galore(
     lr: NonNegative = 1e-3,
     *,
@@ -111,6 +116,7 @@ def galore(
     eps: NonNegative = 1e-6,
     weight_decay: NonNegative = 0.0,
     stacks: Mask | None = None,
+    partial_derivative: bool = False,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """GaLore: `scale_by_galore`, weight decay, then the learning rate. It takes a whole model.
@@ -127,6 +133,7 @@ def galore(
         weight_decay: Decoupled weight decay: each step also takes `lr * weight_decay` of the
             weights. The authors' code takes it of the new weights.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the projection as constant, and not raise.
         mask: The parameters to decay.
 
     Examples:
@@ -140,5 +147,6 @@ def galore(
         update_proj_gap=update_proj_gap,
         scale=scale,
         stacks=EXPERTS if stacks is None else stacks,
+        partial_derivative=partial_derivative,
     )
     return descend(direction, lr, weight_decay, mask, decoupled=True)

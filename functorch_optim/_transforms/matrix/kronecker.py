@@ -5,7 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..._rule.numerics import in_float64
 from ..._rule.scalars import Scalars
+
+_RIDGE = 1e-30
 
 
 def bounded(grad: Tensor) -> Tensor:
@@ -28,6 +31,18 @@ def averaged_gram(grad: Tensor, axis: int, old: Tensor, s: Scalars) -> Tensor:
     """Shampoo's statistic of one axis: `b * L + (1 - b) * g g'`. It has no derivative."""
     rows = unfolded(grad, axis)
     return torch.addcmul((rows * s.one_minus_shampoo_beta) @ rows.T, old, s.shampoo_beta).detach()
+
+
+def eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """A statistic's eigenvalues and eigenvectors in float64, on a device that has that.
+
+    In float32, LAPACK may fail on a low rank. In any precision it may fail on many rows of zeros,
+    as an embedding's unused rows give. A ridge far below the rounding of the other rows cures that.
+    """
+    wide = in_float64(gram)
+    ridge = wide.diagonal().sum() * _RIDGE
+    values, vectors = torch.linalg.eigh(wide + ridge.expand(len(wide)).diag_embed())
+    return values, vectors
 
 
 def multiplied(x: Tensor, factors: Mapping[int, Tensor]) -> Tensor:

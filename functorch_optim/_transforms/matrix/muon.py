@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._compat.stacks import past_vmap
 from ..._rule.fields import Betas, Count, Fraction, NonNegative, PositiveCount, Range, Traits
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -157,7 +157,7 @@ class scale_by_muon(OnMatrices):
         return self._as_leaf(x, grad), {"momentum_buffer": m}
 
 
-@naming_our_keywords
+@ready_made
 def muon(
     lr: NonNegative = 1e-3,
     *,
@@ -220,7 +220,7 @@ def muon(
     return descend(direction, lr, weight_decay, mask, decoupled=True)
 
 
-@naming_our_keywords
+@ready_made
 def muon_with_adamw(
     lr: NonNegative = 1e-3,
     *,
@@ -262,7 +262,8 @@ def muon_with_adamw(
 
     Examples:
         >>> tx = fo.muon_with_adamw(3e-3, mask=fo.min_ndim(2))
-        >>> params = {name: torch.zeros(8, 8) for name in ("wte.weight", "h.0.mlp.weight")}
+        >>> names = "wte.weight", "h.0.mlp.weight", "lm_head.weight"
+        >>> params = {name: torch.zeros(8, 8) for name in names}
         >>> list(tx.init(params)["momentum_buffer"])
         ['h.0.mlp.weight']
 

@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Betas, Count, Decay, Fraction, NonNegative, PositiveCount
 from ..._rule.numerics import lerp, safe_divide, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -75,7 +75,7 @@ class scale_by_row_rms(OnMatrices):
         return update, {"second_momentum_buffer": v}
 
 
-@naming_our_keywords
+@ready_made
 def normuon(
     lr: NonNegative = 1e-3,
     *,
@@ -135,7 +135,7 @@ def normuon(
     return descend(chain(orthogonal, even), lr, weight_decay, mask, decoupled=True)
 
 
-@naming_our_keywords
+@ready_made
 def normuon_with_adamw(
     lr: NonNegative = 1e-3,
     *,

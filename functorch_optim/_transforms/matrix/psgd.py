@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, Decay, Fraction, NonNegative, Positive, Range, Seed
 from ..._rule.numerics import lerp
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -22,7 +22,7 @@ from .blocks import Blocks, MergeDims, blocks_of
 from .kronecker import bounded, multiplied, transposed, unfolded
 from .stacks import EXPERTS
 
-Scale = Annotated[float, Range(above=0)]
+Scale = Annotated[float | Tensor, Range(above=0)]
 ANNEALED = exponential_decay(1.0, 1000, 1 / math.e, transition_begin=500, end_value=0.03)
 _LARGEST_RMS = 1.1
 _NOISE = 2**-11.5  # This is the root of float32's resolution.
@@ -90,7 +90,7 @@ class scale_by_psgd_kron(Rule):
     def _init(self, block: Tensor) -> LeafState:
         state, first = {}, self.precond_init_scale ** (1 / block.ndim)
         for axis, size in enumerate(block.shape):
-            diagonal = block.new_full([size], first)
+            diagonal = block.new_ones(size) * first
             is_triangular = block.ndim > 1 and size <= self.max_size_triangular
             state[f"factor_{axis}"] = diagonal.diag_embed() if is_triangular else diagonal
         return state
@@ -204,7 +204,7 @@ def _balanced(factors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {axis: q * gains[axis] for axis, q in factors.items()}
 
 
-@naming_our_keywords
+@ready_made
 def psgd_kron(
     lr: NonNegative = 3e-4,
     *,

@@ -3,14 +3,15 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated
 
-import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..._compat.optax_keywords import naming_our_keywords
-from ..._rule.fields import Betas, Decay, NonNegative, PositiveCount, Range
-from ..._rule.numerics import decomposed, safe_divide, scalar_dtype
+from ..._compat.matmul import exact_products
+from ..._rule.fields import Betas, Decay, NonNegative, PositiveCount, Range, Unlisted
+from ..._rule.numerics import decomposed, safe_divide
+from ..._rule.partial_derivatives import without_derivative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -18,10 +19,10 @@ from ..._trees.selectors import Mask
 from ..first_order.adam import AdamMoments, adam_step
 from ..first_order.descent import descend
 from .blocks import Blocks, BlockSize, MergeDims, blocks_of
-from .kronecker import averaged_gram, bounded, multiplied
+from .kronecker import averaged_gram, bounded, eigh, multiplied
 from .stacks import EXPERTS
 
-Floor = Annotated[float, Range(above=0, at_most=1)]
+Floor = Annotated[float | Tensor, Range(above=0, at_most=1)]
 
 
 @traceable
@@ -36,7 +37,7 @@ class scale_by_shampoo(AdamMoments):
         u = d * |adam(g)| / |d|
 
     A block with `k` axes takes the power `-1 / (2 k)` on each. Until the first roots, the update is
-    Adam's. Derivatives treat the roots as constants.
+    Adam's.
 
     Args:
         betas: The decay rates of the momentum `m` and of Adam's second moment.
@@ -47,6 +48,7 @@ class scale_by_shampoo(AdamMoments):
         block_size: A longer axis is cut into blocks, each with statistics and a length of its own.
         merge_dims: Whether to join the axes of a kernel while their product fits a block.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the roots as constant, and not raise.
 
     Examples:
         >>> tx = fo.chain(fo.scale_by_shampoo(), fo.scale_by_learning_rate(1e-3))
@@ -62,6 +64,7 @@ class scale_by_shampoo(AdamMoments):
     block_size: BlockSize = 1024
     merge_dims: MergeDims = True
     stacks: Mask = EXPERTS
+    partial_derivative: Unlisted = False
 
     elementwise = False
     branch_scalars = ("has_roots", "refreshes")
@@ -89,8 +92,15 @@ class scale_by_shampoo(AdamMoments):
         }
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        blocks, moments = self._blocks(grad), ("exp_avg", "exp_avg_sq")
-        return blocks.update(lambda g, own: self._update(bounded(g), own, s), grad, state, moments)
+        def of_block(block: Tensor, block_state: LeafState) -> Stepped:
+            return self._update(bounded(block), block_state, s)
+
+        moments = "exp_avg", "exp_avg_sq"
+        with exact_products():  # The roots magnify the rounding errors of TF32 to several percent.
+            update, new = self._blocks(grad).update(of_block, grad, state, moments)
+        if not self.partial_derivative:
+            update = without_derivative(update, [grad, s.shampoo_beta], "the roots of Shampoo")
+        return update, new
 
     def _update(self, grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
         (adam, new), roots = adam_step(grad, state, s), {}
@@ -107,14 +117,13 @@ class scale_by_shampoo(AdamMoments):
     def _inverse_root(self, gram: Tensor, degree: int) -> Tensor:
         """It is scaled to a norm of at most 1, so that no product with it overflows."""
 
-        def root(wide: Tensor) -> Tensor:
-            values, vectors = torch.linalg.eigh(wide)
+        def root(statistic: Tensor) -> Tensor:
+            values, vectors = eigh(statistic)
             relative = safe_divide(values, values[-1] * self.matrix_eps).clamp(min=1)
-            halves: Tensor = (vectors * relative ** (-0.5 / degree)).to(gram.dtype)
+            halves: Tensor = (vectors * relative ** (-0.5 / degree)).to(gram)
             return halves @ halves.T
 
-        # In float32, `eigh` may fail on statistics of a low rank.
-        return decomposed(root, gram.to(scalar_dtype(gram.device)))
+        return decomposed(root, gram)
 
 
 def _axes(block: Tensor) -> range:
@@ -130,19 +139,20 @@ def _init(block: Tensor) -> LeafState:
     return state
 
 
-@naming_our_keywords
+@ready_made
 def shampoo(
     lr: NonNegative = 1e-3,
     *,
     betas: Betas = (0.9, 0.999),
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
-    shampoo_beta: float | None = None,
+    shampoo_beta: float | Tensor | None = None,
     matrix_eps: Floor = 1e-6,
     precondition_frequency: PositiveCount = 10,
     block_size: PositiveCount | None = 1024,
     merge_dims: bool = True,
     stacks: Mask | None = None,
+    partial_derivative: bool = False,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """Shampoo: `scale_by_shampoo`, weight decay, then the learning rate. It takes a whole model.
@@ -161,6 +171,7 @@ def shampoo(
         block_size: A longer axis is cut into blocks, each with statistics and a length of its own.
         merge_dims: Whether to join the axes of a kernel while their product fits a block.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the roots as constant, and not raise.
         mask: The parameters to decay.
 
     Examples:
@@ -174,6 +185,7 @@ def shampoo(
         block_size=block_size,
         merge_dims=merge_dims,
         stacks=EXPERTS if stacks is None else stacks,
+        partial_derivative=partial_derivative,
     )
     beta = direction.betas[1] if shampoo_beta is None else shampoo_beta
     return descend(replace(direction, shampoo_beta=beta), lr, weight_decay, mask, decoupled=True)

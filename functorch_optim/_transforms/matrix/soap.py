@@ -5,10 +5,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
-from ..._rule.fields import Betas, Count, Decay, NonNegative, PositiveCount
-from ..._rule.numerics import decomposed, scalar_dtype
+from ..._rule.fields import Betas, Count, Decay, NonNegative, PositiveCount, Unlisted
+from ..._rule.numerics import decomposed
+from ..._rule.partial_derivatives import without_derivative
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.rule import LeafState, Stepped
 from ..._rule.scalars import Scalars
 from ..._rule.transformation import GradientTransformation
@@ -16,7 +17,7 @@ from ..._trees.selectors import Mask
 from ..first_order.adam import AdamMoments, corrected_ratio, first_moment, second_moment
 from ..first_order.descent import descend
 from .blocks import Blocks, BlockSize, MergeDims, blocks_of
-from .kronecker import averaged_gram, bounded, multiplied, transposed
+from .kronecker import averaged_gram, bounded, eigh, multiplied, transposed
 from .stacks import EXPERTS
 
 
@@ -31,8 +32,7 @@ class scale_by_soap(AdamMoments):
         Q_L, Q_R = qr(L Q_L), qr(R Q_R),   every `precondition_frequency` steps
 
     The first step only finds the first bases, and its update is 0. Each axis of a leaf has its own
-    statistics, as `gram_<axis>` and `basis_<axis>`. A leaf without any gets Adam. Derivatives treat
-    the bases as constants.
+    statistics, as `gram_<axis>` and `basis_<axis>`. A leaf without any gets Adam.
 
     Args:
         betas: The decay rates of Adam's moments.
@@ -45,6 +45,7 @@ class scale_by_soap(AdamMoments):
         merge_dims: Whether to join the axes of a kernel while their product is within that size,
             or else within `max_precond_dim`.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the bases as constant, and not raise.
 
     Examples:
         >>> tx = fo.chain(fo.scale_by_soap(), fo.scale_by_learning_rate(3e-3))
@@ -61,6 +62,7 @@ class scale_by_soap(AdamMoments):
     block_size: BlockSize = None
     merge_dims: MergeDims = False
     stacks: Mask = EXPERTS
+    partial_derivative: Unlisted = False
 
     elementwise = False
     branch_scalars = ("is_first", "refreshes")
@@ -103,8 +105,14 @@ class scale_by_soap(AdamMoments):
         }
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        blocks, moments = self._blocks(grad), ("exp_avg", "exp_avg_sq")
-        return blocks.update(lambda g, own: self._update(bounded(g), own, s), grad, state, moments)
+        def of_block(block: Tensor, block_state: LeafState) -> Stepped:
+            return self._update(bounded(block), block_state, s)
+
+        moments = "exp_avg", "exp_avg_sq"
+        update, new = self._blocks(grad).update(of_block, grad, state, moments)
+        if not self.partial_derivative and new.keys() - set(moments):
+            update = without_derivative(update, [grad, s.shampoo_beta], "the bases of SOAP")
+        return update, new
 
     def _update(self, grad: Tensor, state: LeafState, s: Scalars) -> Stepped:
         grams = {i: averaged_gram(grad, i, state[f"gram_{i}"], s) for i in self._axes(grad)}
@@ -126,25 +134,24 @@ class scale_by_soap(AdamMoments):
 
 
 def _eigenbasis(gram: Tensor) -> Tensor:
-    """In float64, because the first statistics have a low rank, on which float32 may fail."""
-    wide = gram.to(scalar_dtype(gram.device))
-    return decomposed(lambda x: torch.linalg.eigh(x).eigenvectors, wide).flip(1).to(gram.dtype)
+    return decomposed(lambda statistic: eigh(statistic)[1].to(gram), gram).flip(1)
 
 
-@naming_our_keywords
+@ready_made
 def soap(
     lr: NonNegative = 3e-3,
     *,
     betas: Betas = (0.95, 0.95),
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.01,
-    shampoo_beta: float | None = None,
+    shampoo_beta: float | Tensor | None = None,
     precondition_frequency: PositiveCount = 10,
     max_precond_dim: Count = 10_000,
     precondition_1d: bool = False,
     block_size: PositiveCount | None = None,
     merge_dims: bool = False,
     stacks: Mask | None = None,
+    partial_derivative: bool = False,
     mask: Mask | None = None,
 ) -> GradientTransformation:
     """SOAP: `scale_by_soap`, weight decay, then the learning rate. It takes a whole model.
@@ -163,6 +170,7 @@ def soap(
         merge_dims: Whether to join the axes of a kernel while their product is within that size,
             or else within `max_precond_dim`.
         stacks: The parameters whose first axis counts separate matrices. By default, fused experts.
+        partial_derivative: Let a derivative treat the bases as constant, and not raise.
         mask: The parameters to decay.
 
     Examples:
@@ -177,6 +185,7 @@ def soap(
         block_size=block_size,
         merge_dims=merge_dims,
         stacks=EXPERTS if stacks is None else stacks,
+        partial_derivative=partial_derivative,
     )
     beta = direction.betas[1] if shampoo_beta is None else shampoo_beta
     return descend(replace(direction, shampoo_beta=beta), lr, weight_decay, mask, decoupled=True)

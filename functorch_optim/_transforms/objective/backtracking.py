@@ -12,7 +12,7 @@ from ..._rule.fields import Count, Range, Size
 from ..._trees.structure import Tree
 from .linesearch import EVALUATIONS, STEP_SIZE, Line, LineSearch, Share, Trial, either
 
-Growth = Annotated[float, Range(at_least=1, at_most=math.inf)]
+Growth = Annotated[float | Tensor, Range(at_least=1, at_most=math.inf)]
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class scale_by_backtracking_linesearch(LineSearch):
 
     max_backtracking_steps: Count
     _: KW_ONLY
-    slope_rtol: Annotated[float, Range(at_least=0, below=1)] = 1e-4
+    slope_rtol: Annotated[float | Tensor, Range(at_least=0, below=1)] = 1e-4
     decrease_factor: Share = 0.8
     increase_factor: Growth = 1.5
-    max_learning_rate: Annotated[float, Range(above=0)] = 1.0
+    max_learning_rate: Annotated[float | Tensor, Range(above=0)] = 1.0
     atol: Size = 0.0
     rtol: Size = 0.0
     store_grad: bool = False

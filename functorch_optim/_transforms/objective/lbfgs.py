@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
+from ..._compat.matmul import exact_products
 from ..._plan.tree_rule import TreeRule
 from ..._rule.fields import NonNegative, PositiveCount, Size
 from ..._rule.numerics import promote, safe_divide
+from ..._rule.ready_made import ready_made
 from ..._rule.transformation import GradientTransformation, require_transformation
 from ..._trees.mapping import Vectors
 from ..._trees.structure import Tree
@@ -73,8 +74,11 @@ class scale_by_lbfgs(TreeRule):
         s, y = w - old["params"], g - old["grads"]
         begins = (state["pairs"] < 0) | (s == 0).all()
         y = torch.where(y.isfinite().all(), y, 0.0)
-        curvature, least = s @ y, max(self.min_curvature, torch.finfo(g.dtype).tiny ** 0.5)
-        is_kept = ~begins & (curvature > least) & curvature.isfinite()
+        curvature = s @ y
+        is_curved = (curvature > self.min_curvature) & (
+            curvature > torch.finfo(g.dtype).tiny ** 0.5
+        )
+        is_kept = ~begins & is_curved & curvature.isfinite()
 
         slot = (state["pairs"] % self.memory_size).view(1)
         all_s, all_y = (
@@ -85,7 +89,8 @@ class scale_by_lbfgs(TreeRule):
         gamma = torch.where(is_kept, safe_divide(curvature, y @ y), state["gamma"].to(g.dtype))
         gamma = torch.where(begins, 1.0, gamma)
         scale = torch.where(begins, 1 / g.abs().sum().clamp(min=1), gamma)
-        u = _two_loops(g, all_s, all_y, pairs, scale if self.scale_init_precond else 1.0)
+        with exact_products():
+            u = _two_loops(g, all_s, all_y, pairs, scale if self.scale_init_precond else 1.0)
         vectors = dict(zip(_VECTORS, (w, g, all_s, all_y), strict=True))
         new = {key: trees.unravel(x) for key, x in vectors.items()}
         return trees.unravel(u), {**new, "pairs": pairs, "gamma": gamma}
@@ -114,7 +119,7 @@ def _two_loops(g: Tensor, s: Tensor, y: Tensor, pairs: Tensor, scale: Tensor | f
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
 
-@naming_our_keywords
+@ready_made
 def lbfgs(
     lr: NonNegative = 1.0,
     *,

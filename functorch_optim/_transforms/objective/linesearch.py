@@ -20,7 +20,7 @@ from ..._trees.mapping import Vectors, selected
 from ..._trees.pairs import as_pairs, in_kind_of
 from ..._trees.structure import Tree
 
-Share = Annotated[float, Range(above=0, below=1)]
+Share = Annotated[float | Tensor, Range(above=0, below=1)]
 STEP_SIZE, EVALUATIONS = "metrics/step_size", "metrics/evaluations"
 
 
@@ -43,20 +43,20 @@ class Line:
 
     def __init__(self, updates: Tree, params: Tree, objective: Objective) -> None:
         self.trees, self._objective = Vectors(params), objective
-        self._direction = self.trees.ravel(updates)
-        self._weights = self.trees.ravel(params).to(self._direction.dtype)
-        self.start = self._trial(self._direction.new_zeros(()), objective.value, objective.grads)
+        self.direction = self.trees.ravel(updates)
+        self._weights = self.trees.ravel(params).to(self.direction.dtype)
+        self.start = self._trial(self.direction.new_zeros(()), objective.value, objective.grads)
         self.descends = (self.start.slope < 0) & self.start.height.isfinite()
 
     def _trial(self, t: Tensor, value: Tensor, grads: Tree) -> Trial:
-        value = value.to(self._direction)
+        value = value.to(self.direction)
         flat = self.start.grads if grads is None else self.trees.ravel(grads)
-        slope = flat.detach() @ self._direction.detach()
+        slope = flat.detach() @ self.direction.detach()
         height = torch.where((value + slope).isfinite(), value.detach(), math.inf)
         return Trial(t, height, slope, value, flat)
 
     def step(self, t: Tensor) -> Tensor:
-        return torch.where(t > 0, t * self._direction, 0.0)
+        return torch.where(t > 0, t * self.direction, 0.0)
 
     def point(self, step: Tensor) -> Tree:
         """The weights after a step, rounded as `apply_updates` rounds them."""
@@ -85,6 +85,9 @@ class LineSearch(TreeRule):
     def _search(self, line: Line, last: Tensor) -> tuple[Trial, Tensor]:
         """The accepted trial and the number of trials, given the last step size."""
 
+    def _step(self, line: Line, found: Trial) -> Tensor:
+        return line.step(found.t)
+
     def init_tree(self, params: Tree) -> dict[str, Any]:
         trees = Vectors(params)
         w = promote(trees.ravel(params))
@@ -96,10 +99,11 @@ class LineSearch(TreeRule):
     def update_tree(
         self, updates: Tree, state: dict[str, Any], params: Tree, *taken: Any
     ) -> tuple[Tree, dict[str, Any]]:
-        line, last = Line(updates, params, *taken), state[STEP_SIZE].detach()
-        last = last.to(line.start.t.dtype)
+        line = Line(updates, params, *taken)
+        last = state[STEP_SIZE].to(line.start.t.dtype)
         found, evaluations = self._search(line, torch.where(last > 0, last, 1.0))
-        step, trees = line.step(found.t), line.trees
+        step = self._step(line, found)
+        trees = line.trees
         new = {STEP_SIZE: found.t, EVALUATIONS: evaluations}
         if self._keeps_grads:
             point = trees.unravel(line.end(step))

@@ -38,14 +38,14 @@ class reduce_on_plateau(Rule):
         tensor(-0.5000)
     """
 
-    factor: Annotated[float, Range(above=0, below=1)] = 0.1
+    factor: Annotated[float | Tensor, Range(above=0, below=1)] = 0.1
     _: KW_ONLY
     patience: PositiveCount = 10
-    rtol: Annotated[float, Range(at_least=0, below=1)] = 1e-4
+    rtol: Annotated[float | Tensor, Range(at_least=0, below=1)] = 1e-4
     atol: Size = 0.0
     cooldown: Count = 0
     accumulation_size: PositiveCount = 1
-    min_scale: Annotated[float, Range(at_least=0, at_most=1)] = 0.0
+    min_scale: Annotated[float | Tensor, Range(at_least=0, at_most=1)] = 0.0
 
     needs_value = True
     on_sparse = "rows"

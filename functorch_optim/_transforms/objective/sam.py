@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._rule.fields import Count, NonNegative, PositiveCount, Traits
 from ..._rule.numerics import safe_divide, safe_sqrt
 from ..._rule.promise import traceable
+from ..._rule.ready_made import ready_made
 from ..._rule.roles import Ascent
 from ..._rule.rule import LeafState, Rule, Stepped
 from ..._rule.scalars import Scalars
@@ -157,7 +157,7 @@ class gsam_descent(Rule):
         return grad - across * s.alpha, {}
 
 
-@naming_our_keywords
+@ready_made
 def gsam(
     rho: NonNegative = 0.05,
     *,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..._compat.any_member import in_any_member
-from ..._compat.optax_keywords import naming_our_keywords
 from ..._plan.tree_rule import TreeRule
 from ..._rule.fields import Betas, NonNegative, Positive, PositiveCount, Seed
 from ..._rule.numerics import lerp, promote
+from ..._rule.ready_made import ready_made
 from ..._rule.transformation import GradientTransformation
 from ..._trees.mapping import map_leaves, selected
 from ..._trees.selectors import Mask
@@ -81,7 +81,7 @@ class scale_by_sophia(TreeRule):
         return map_leaves(clipped, m, h), {"exp_avg": m, "hessian": h, "step": state["step"] + 1}
 
 
-@naming_our_keywords
+@ready_made
 def sophia(
     lr: NonNegative,
     *,

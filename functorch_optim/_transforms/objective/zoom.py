@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._compat.any_member import in_any_member
-from ..._rule.fields import PositiveCount, Range, Size
+from ..._rule.fields import PositiveCount, Range, Size, Unlisted
+from ..._rule.partial_derivatives import without_derivative
 from .linesearch import Line, LineSearch, Share, Trial, either
 
-Longest = Annotated[float, Range(above=0, at_most=math.inf)]
+Longest = Annotated[float | Tensor, Range(above=0, at_most=math.inf)]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class scale_by_zoom_linesearch(LineSearch):
         curv_rtol: The share of the slope that may be left.
         stepsize_precision: It takes a decrease as soon as it knows the best `t` this well.
         initial_guess_strategy: Begin with `"one"`, or `"keep"` the last step's `t`.
+        partial_derivative: Let a derivative treat the step size as constant, and not raise.
 
     Examples:
         >>> tx = fo.chain(fo.sgd(1.0), fo.scale_by_zoom_linesearch(15))
@@ -44,14 +46,23 @@ class scale_by_zoom_linesearch(LineSearch):
     max_linesearch_steps: PositiveCount
     max_learning_rate: Longest | None = None
     _: KW_ONLY
-    increase_factor: Annotated[float, Range(above=1)] = 10.0
+    increase_factor: Annotated[float | Tensor, Range(above=1)] = 10.0
     slope_rtol: Share = 1e-4
     curv_rtol: Share = 0.9
     stepsize_precision: Size = 1e-5
     initial_guess_strategy: Literal["keep", "one"] = "keep"
+    partial_derivative: Unlisted = False
+
+    def _step(self, line: Line, found: Trial) -> Tensor:
+        """The step size is interpolated from heights and slopes, which have no derivative."""
+        if self.partial_derivative:
+            return line.step(found.t)
+        sources = [line.start.value, line.direction, found.value]
+        return line.step(without_derivative(found.t, sources, "a zoom search's step size"))
 
     def _search(self, line: Line, last: Tensor) -> tuple[Trial, Tensor]:
-        start, longest = line.start, self.max_learning_rate or math.inf
+        start = line.start
+        longest = math.inf if self.max_learning_rate is None else self.max_learning_rate
         t = last if self.initial_guess_strategy == "keep" else torch.ones_like(last)
         # The best trial so far, and once a minimum is enclosed, the other end of its bracket.
         low = high = start

@@ -35,4 +35,6 @@ class add_decayed_weights(Rule):
     role = "decay"
 
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
-        return torch.addcmul(grad, param, s.weight_decay), {}
+        # An infinite weight, as in a mask of logits, would otherwise step to NaN.
+        largest = torch.finfo(param.dtype).max
+        return torch.addcmul(grad, param.clamp(-largest, largest), s.weight_decay), {}

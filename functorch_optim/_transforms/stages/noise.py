@@ -26,7 +26,7 @@ class add_noise(Rule):
     Args:
         eta: The first variance.
         gamma: How fast it falls.
-        seed: The first value of `noise_seed`. Under `vmap`, give each member its own there.
+        seed: The first value of `noise_seed`. Two noise stages of a chain need different seeds.
 
     Examples:
         >>> tx = fo.chain(fo.add_noise(0.01, 0.55, seed=7), fo.sgd(0.1))
@@ -43,7 +43,7 @@ class add_noise(Rule):
     def init_leaf_scalars(self, name: str) -> Mapping[str, float]:
         return {"noise_step": 0, "noise_stream": stream_of(name)}
 
-    def init_tree_scalars(self) -> Mapping[str, float]:
+    def init_tree_scalars(self) -> Mapping[str, float | Tensor]:
         return {"noise_seed": self.seed}
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:

@@ -4,14 +4,18 @@ It passes no closure, so SAM would raise, and it must not advance a count or a s
 sets it apart is that every rate and every gradient is zero.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._trees.shards import is_all_zero
+from .agreement import on_device_of
+from .groups.params import ParamGroup, params_of
 
-def is_dummy_step(groups: Sequence[Mapping[str, Any]], pipeline: Any, is_new: bool) -> bool:
+
+def is_dummy_step(groups: Sequence[ParamGroup], pipeline: Any, is_new: bool) -> bool:
     """The ranks of the process group `pipeline` all get one answer.
 
     In a first real step, only some of them may have zero gradients, or zero rates. So they confer,
@@ -19,19 +23,16 @@ def is_dummy_step(groups: Sequence[Mapping[str, Any]], pipeline: Any, is_new: bo
     """
     rates = [group["lr"] for group in groups]
     stands = not any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates)
-    answers = [stands and _has_only_zeros(groups)]
-    if pipeline is not None and (stands or is_new):
-        own, answers = answers[0], answers * torch.distributed.get_world_size(pipeline)
-        torch.distributed.all_gather_object(answers, own, pipeline)
+    is_idle = stands and _has_only_zeros(groups)
+    if pipeline is None or not (stands or is_new):
+        return is_idle
+    answers = [False] * torch.distributed.get_world_size(pipeline)
+    with on_device_of(groups):
+        torch.distributed.all_gather_object(answers, is_idle, pipeline)
     return all(answers)
 
 
-def _has_only_zeros(groups: Sequence[Mapping[str, Any]]) -> bool:
-    grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+def _has_only_zeros(groups: Sequence[ParamGroup]) -> bool:
+    grads = [param.grad for param in params_of(groups) if param.grad is not None]
     dense = all(grad.layout == torch.strided for grad in grads)
-    return bool(grads) and dense and all(map(_is_zero, grads))
-
-
-def _is_zero(grad: Any) -> bool:
-    total = grad.abs().sum()
-    return bool((total.full_tensor() if hasattr(total, "full_tensor") else total) == 0)
+    return bool(grads) and dense and all(map(is_all_zero, grads))

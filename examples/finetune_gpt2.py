@@ -37,7 +37,7 @@ tx = fo.chain(
     fo.sam(rho=0.05),
     fo.scale_by_adam(),
     fo.add_decayed_weights(0.1, mask=~fo.glob("*.bias", "*.ln_*")),
-    fo.scale_by_learning_rate(1.0),  # the Trainer's learning_rate takes its place
+    fo.scale_by_learning_rate(1e-4),  # The Trainer's schedule scales it.
 )
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -45,11 +45,8 @@ with tempfile.TemporaryDirectory() as scratch:
         scratch,
         max_steps=options.steps,
         per_device_train_batch_size=4,
-        learning_rate=1e-4,
         lr_scheduler_type="cosine",
         warmup_steps=options.steps // 10,
-        weight_decay=0.1,  # it replaces the chain's, and its default is 0
-        max_grad_norm=0.0,  # the chain clips
         logging_steps=10,
         save_strategy="no",
         dataloader_pin_memory=False,

@@ -2,6 +2,7 @@
 
 import json
 
+import optree
 import pytest
 import safetensors.torch
 import torch
@@ -207,7 +208,8 @@ def test_a_new_optimizer_shows_a_distributed_checkpoint_the_keys_of_the_first_re
     model, options = network(), distributed.StateDictOptions(flatten_optimizer_state_dict=True)
     optimizer = fo.Optimizer(model, fo.adamw(RAMP))
     shown = distributed.get_optimizer_state_dict(model, optimizer)
-    assert shown["param_groups"][0].keys() == old["param_groups"][0].keys()
+    with_leaves = {key for key, x in shown["param_groups"][0].items() if optree.tree_leaves([x])}
+    assert with_leaves == {key for key, x in old["param_groups"][0].items() if x is not None}
     assert shown["state"]["0.bias"].keys() == old["state"][0].keys()
     train(model, optimizer)
     flat = through_a_file(distributed.get_optimizer_state_dict(model, optimizer, options=options))

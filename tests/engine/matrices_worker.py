@@ -102,6 +102,7 @@ def _collectives_are_batched_and_work_and_state_are_shared_out(folder):
     ranks, seen = dist.get_world_size(), []
     net = fsdp(model({f"w{i}": (8, 12) for i in range(32)}))
 
+    @fo.traceable  # Any other rule would run on all ranks.
     class counted(fo.scale_by_soap):
         def update_leaf(self, grad, state, param, s):
             seen.append(1)

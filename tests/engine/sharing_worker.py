@@ -19,11 +19,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import functorch_optim as fo
+from functorch_optim._adapter.freed import FreedGradient
 from functorch_optim._trees.shards import distributed_like, local
 
 from ..support import batch, close, headline, loss_of, random_params, same, through_a_file
 from .matrices_worker import CHAINS, MORE, alone, fsdp, model, placed, trained
-from .ranks import serve, whole_of
+from .ranks import by_itself, serve, whole_of
 
 ALIKE = {f"w{i}": (8, 12) for i in range(16)}
 
@@ -284,7 +285,7 @@ def _a_rank_of_a_pipeline_may_have_a_rate_of_zero(folder):
             optimizer.step()
         return net, optimizer
 
-    net, optimizer = final(nn.Sequential(layers()))
+    net, optimizer = final(nn.Sequential(layers()), replicas=by_itself())
     own = final(stage_of(dist.get_rank(), dist.get_world_size()), pipeline=dist.group.WORLD)
     _check_stage(*own, dict(net.named_parameters()), optimizer.metrics())
 
@@ -366,7 +367,7 @@ def steps_in_the_backward_pass_of_fsdp(tx, folder):
             net.set_requires_gradient_sync(i == 1)
             (loss_of(net, half) / 2).backward()
         for param, old in zip(net.parameters(), before, strict=True):
-            assert param.grad is None and not whole_of(param).equal(old)
+            assert isinstance(param.grad, FreedGradient | None) and not whole_of(param).equal(old)
         optimizer.step()
     _check_stage(net, optimizer, *_unpipelined(tx))
 

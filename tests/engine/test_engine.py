@@ -205,7 +205,7 @@ def test_groups_share_their_temporaries():
 
 @pytest.mark.slow
 def test_a_norm_over_many_values_is_accurate():
-    tx, params = fo.clip_by_global_norm(1.0), torch.zeros(20_000_000)
+    tx, params = fo.chain(fo.clip_by_global_norm(1.0), fo.sgd()), torch.zeros(20_000_000)
     grads = torch.full_like(params, 0.1)
     for compiled in (False, True):
         state = fo.make_step(tx, compile=compiled)(grads, tx.init(params), params)[1]

@@ -253,7 +253,7 @@ def test_stored_gradients_serve_only_the_weights_that_they_belong_to():
 
 @pytest.mark.slow
 def test_derivatives_pass_through_it_and_it_traces_into_one_graph():
-    tx = fo.lbfgs(linesearch=ZOOM(2, initial_guess_strategy="one"))
+    tx = fo.lbfgs(linesearch=ZOOM(2, initial_guess_strategy="one", partial_derivative=True))
 
     def loss(w):
         return (w.cosh() * torch.arange(1, 3)).sum()

@@ -60,7 +60,7 @@ def _check_place_of_decay(route: Sequence[Stage], saved: Mapping[str, Any]) -> N
     roles = [stage.rule.role for stage in route if not stage.disabled]
     if "decay" in roles and "optimizer" in roles:
         is_decoupled = roles.index("decay") > roles.index("optimizer")
-        if saved.get(DECOUPLED, is_decoupled) != is_decoupled:
+        if bool(saved.get(DECOUPLED, is_decoupled)) != is_decoupled:
             raise _foreign(f"its weight decay is {'coupled' if is_decoupled else 'decoupled'}")
 
 

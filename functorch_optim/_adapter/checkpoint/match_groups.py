@@ -135,6 +135,8 @@ def with_saved_values(group: ParamGroup, saved: Values, is_decoupled: bool) -> P
     for key, value in values.items():
         if isinstance(group.get(key), tuple):
             values[key] = tuple(value)
+    if values.get(DECOUPLED):
+        values[DECOUPLED] = True
     if DECOUPLED in values and DECOUPLED not in group:
         # The key is needless where it only repeats for torch what the chain says.
         if values[DECOUPLED] == is_decoupled or not values.get("weight_decay"):

@@ -43,10 +43,12 @@ def completed(
     params = params_of(optimizer.param_groups)
     entries = _with_scalars(optimizer, adapter, checkpoint)
     _save_schedules(optimizer, adapter, checkpoint["param_groups"])
-    # A distributed checkpoint is asked for each key that blank state shows, and may lack this one.
-    if adapter.decoupled and not adapter.is_like_torch and not adapter.is_blank:
+    if adapter.decoupled and not adapter.is_like_torch:
         for group in checkpoint["param_groups"]:
-            group.setdefault(DECOUPLED, True)
+            # torch.optim needs a value that is true. torch.distributed.checkpoint must not see one:
+            # it fails unless the file and the optimizer have the same leaves, and released files
+            # lack this key. So the value is a true one without leaves.
+            group.setdefault(DECOUPLED, {"yes": {}})
     may_be_resharded = in_process_group() and not adapter.is_blank
     if may_be_resharded and any(stage.stored_as for stage in adapter.plan(optimizer).stages):
         _add_other_formats(adapter.current(optimizer).plan_over(params), entries)

@@ -12,11 +12,13 @@ import functorch_optim as fo
 
 from . import (
     by_hand,
+    curve_fits,
     derivatives,
     end_to_end,
     fine_tuning,
     lbfgs,
     matrices,
+    nist,
     overhead,
     plot,
     scaling,
@@ -184,10 +186,33 @@ def derivatives_table(options: argparse.Namespace) -> None:
         live, _ = derivatives.megabytes_and_seconds(way, steps, is_live=True)
         megabytes, seconds = derivatives.megabytes_and_seconds(way, steps, is_live=False)
         line(way, steps, f"{live:.0f}", f"{megabytes:.0f}", f"{seconds:.2f}")
+
+
+def unroll_table(options: argparse.Namespace) -> None:
+    table("A gradient through 200 Adam steps", "", "speed-up", "ms", "a plain loop, ms")
+    for way, ratio in derivatives.against_a_plain_loop(options.device, options.seconds):
+        line(way, *cells(ratio))
+
+
+def implicit_table(options: argparse.Namespace) -> None:
     columns = "problem", "solver", "relative gap", "speed-up", "ours, ms", "TorchOpt, ms"
     table("An implicit derivative", *columns)
     for name, solver, gap, ratio in derivatives.against_torchopt(options.device, options.seconds):
         line(name, solver, f"{gap:.0e}", *cells(ratio))
+
+
+def nist_table(options: argparse.Namespace) -> None:
+    columns = "solver", "right", "right, but not converged", "wrong, but converged"
+    table("NIST's 54 fits", *columns)
+    for solver in nist.SOLVERS:
+        right, *mistakes = nist.score(solver)
+        line(solver, right, *[f"{len(names)} {', '.join(names)}" for names in mistakes])
+
+
+def curve_fits_table(options: argparse.Namespace) -> None:
+    table("1,000 curve fits", "peer", "largest gap", "speed-up", "ours, ms", "peer, ms")
+    for peer, gap, ratio in curve_fits.compared(options.device, options.seconds):
+        line(peer, f"{gap:.0e}", *cells(ratio))
 
 
 PARTS = {
@@ -206,6 +231,10 @@ PARTS = {
     "sparse": sparse_table,
     "by-hand": by_hand_table,
     "derivatives": derivatives_table,
+    "unroll": unroll_table,
+    "implicit": implicit_table,
+    "nist": nist_table,
+    "curve-fits": curve_fits_table,
 }
 
 

@@ -15,9 +15,11 @@ from torch.func import grad
 
 import functorch_optim as fo
 
+from .end_to_end import small_network
 from .timing import Ratio, compare
 
 VALUES = 2**18  # That is 1 MB.
+ADAM_STEPS = 200
 WAYS = (
     ("a plain loop", 50),
     ("unroll", 50),
@@ -75,6 +77,40 @@ def megabytes_and_seconds(way: str, steps: int, is_live: bool) -> tuple[float, f
     between = [sys.executable, "-c", "import subprocess, sys; subprocess.check_call(sys.argv[1:])"]
     megabytes, seconds = map(float, subprocess.check_output([*between, *command], env=env).split())
     return megabytes, seconds
+
+
+def _through_adam(way: str, device: str) -> Callable[[], Tensor]:
+    """The derivative, in the rate, of the loss after 200 Adam steps of a small network."""
+    torch.manual_seed(0)
+    model, inputs, targets = (part.to(device) for part in small_network())
+    first = fo.detach(dict(model.named_parameters()))
+
+    def loss(params: Any) -> Tensor:
+        logits = torch.func.functional_call(model, params, inputs)
+        return torch.nn.functional.cross_entropy(logits, targets)
+
+    def step(carry: Any, _: None, lr: Tensor) -> Any:
+        params, state = carry
+        updates, state = fo.adam(lr).update(grad(loss)(params), state, params)
+        return (fo.apply_updates(params, updates), state), None
+
+    def final(lr: Tensor) -> Tensor:
+        carry = first, fo.adam().init(first)
+        if way == "a plain loop":
+            for _ in range(ADAM_STEPS):
+                carry = step(carry, None, lr)[0]
+        else:
+            compiles = "compile" in way
+            carry = fo.unroll(step, carry, args=(lr,), length=ADAM_STEPS, compile=compiles)[0]
+        return loss(carry[0])
+
+    return lambda: grad(final)(torch.tensor(1e-4, device=device))
+
+
+def against_a_plain_loop(device: str, budget: float) -> Iterator[tuple[str, Ratio]]:
+    plain = _through_adam("a plain loop", device)
+    for way in ("unroll", "unroll(compile=True)"):
+        yield way, compare(_through_adam(way, device), plain, device, budget, warm_ups=1, least=5)
 
 
 def _problems(device: str) -> Iterator[tuple[str, Callable[..., Tensor], Tensor, Tensor]]:

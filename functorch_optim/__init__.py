@@ -11,10 +11,11 @@ from ._checkpoint import public_names as _public_names
 from ._checkpoint.functional import load_state_dict, state_dict
 from ._checkpoint.migrations import modules as _former_modules
 from ._checkpoint.migrations import pickles as _former_pickles
-from ._derivatives.implicit import custom_fixed_point, custom_root
-from ._derivatives.linear import solve_cg, solve_gmres, solve_neumann
-from ._derivatives.minimize import minimize
-from ._derivatives.unroll import unroll
+from ._derivatives.fitting.least_squares import least_squares
+from ._derivatives.fitting.minimize import minimize
+from ._derivatives.implicit.decorators import custom_fixed_point, custom_root
+from ._derivatives.implicit.linear import solve_cg, solve_gmres, solve_neumann
+from ._derivatives.loops.unroll import unroll
 from ._engine.describe import describe
 from ._engine.step import make_step
 from ._plan.tree_rule import TreeRule
@@ -201,6 +202,7 @@ __all__ = [
     "lamb",
     "lars",
     "lbfgs",
+    "least_squares",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",

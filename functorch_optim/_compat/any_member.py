@@ -12,7 +12,7 @@ def in_any_member(flag: Tensor) -> bool:
     """Whether a 0-d flag is true for any member of any `vmap`. It is True where it has no value."""
     if torch.compiler.is_compiling() or flag.is_meta:
         return True
-    return bool(_reduced(flag))
+    return bool(torch.func.debug_unwrap(flag).any() if inside_func_transform() else flag)
 
 
 def shared_if_equal(x: Tensor) -> Tensor:
@@ -21,19 +21,12 @@ def shared_if_equal(x: Tensor) -> Tensor:
     return shared
 
 
-def _reduced(flag: Tensor) -> Tensor:
-    if not inside_func_transform():
-        return flag
-    reduced: Tensor = _AnyMember.apply(flag)  # type: ignore[no-untyped-call]
-    return reduced
-
-
-class _AnyMember(torch.autograd.Function):
-    """The identity, whose rule for `vmap` gives one answer for all members."""
+class _Shared(torch.autograd.Function):
+    """The identity without a derivative, whose rule for `vmap` keeps one of equal members."""
 
     @staticmethod
-    def forward(flag: Tensor) -> Tensor:
-        return flag.clone()
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -44,16 +37,9 @@ class _AnyMember(torch.autograd.Function):
         return None
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, None]:
-        return _reduced(arguments[0].any()), None
-
-
-class _Shared(_AnyMember):
-    """The identity without a derivative, whose rule for `vmap` keeps one of equal members."""
-
-    @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, Any]:
-        x, first = arguments[0], arguments[0].narrow(in_dims[0], 0, 1)
+        x = arguments[0]
+        first = x.narrow(in_dims[0], 0, 1)
         if in_any_member((x != first).any()):
             return x, in_dims[0]
         return shared_if_equal(first.squeeze(in_dims[0])), None

@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 WRAPPER_SEGMENTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+Class = TypeVar("Class", bound=type)
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -52,6 +53,35 @@ def outside_transforms() -> Iterator[None]:
 
     with temporarily_clear_interpreter_stack(), _python_dispatch._disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def recorded_beneath_transforms() -> Iterator[None]:
+    """Have plain autograd record what the running transforms do, even inside a `no_grad`.
+
+    Each `torch.func.grad` hands the grad mode of its caller to the levels beneath it. So each is
+    replaced by one of the same level, which has been entered with gradients enabled.
+    """
+    from torch._functorch.eager_transforms import grad_increment_nesting
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    functorch = torch._C._functorch
+    kinds = [each.key() for each in functorch.get_interpreter_stack() or ()]
+    with contextlib.ExitStack() as contexts:
+        innermost_first = contexts.enter_context(temporarily_clear_interpreter_stack())
+        contexts.enter_context(torch.enable_grad())
+        for kind, layer in zip(kinds, reversed(innermost_first), strict=True):
+            if kind == functorch.TransformType.Grad:
+                contexts.enter_context(grad_increment_nesting())
+            else:
+                functorch.push_dynamic_layer_stack(layer)
+                contexts.callback(functorch.pop_dynamic_layer_stack)
+        yield
+
+
+def computes_tangents() -> bool:
+    """Whether forward mode is on. It is off inside the methods of an `autograd.Function`."""
+    return in_forward_mode() and bool(torch._C._is_fwd_grad_enabled())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -133,6 +163,19 @@ def writes_to_an_operand(operator: Any) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
+def written_operands(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call of an operator overwrites."""
+    if operator is torch.ops.aten.native_batch_norm.default:  # Its schema keeps quiet about these.
+        return list(args[3:5]) if args[5] else []
+    if not writes_to_an_operand(operator):
+        return []
+    written = []
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written.append(args[place] if place < len(args) else kwargs.get(argument.name))
+    return written
+
+
 def symbolic_inputs(examples: Sequence[Tensor], dynamic_axes: Sequence[int]) -> list[Tensor]:
     """Fake tensors like the examples, in which so many leading axes of each have symbolic sizes.
 
@@ -172,6 +215,26 @@ def inductor(
     sizes = [size for size in inputs if not isinstance(size, Tensor)]
     guards = mode.shape_env.produce_guards_expression(sizes) or "True"
     return compiled, functools.partial(mode.shape_env.evaluate_guards_expression, guards)
+
+
+def nonstrict_trace(function: Method) -> Method:
+    """Have Dynamo put a call of the function into its graph, without reading or guarding it."""
+    from torch._dynamo import nonstrict_trace
+
+    return cast(Method, nonstrict_trace(function))
+
+
+def has_met_a_wrapper(error: Exception) -> bool:
+    """Whether Dynamo has failed on a tensor of a transform that `outside_transforms` has left."""
+    from torch._dynamo.exc import InternalTorchDynamoError
+
+    return isinstance(error, InternalTorchDynamoError) and "dynamicLayerStack" in str(error)
+
+
+def register_constant(cls: Class) -> Class:
+    """Let such a function take the class's instances, which Dynamo then guards by equality."""
+    _pytree.register_constant(cls)
+    return cls
 
 
 def version(tensor: Tensor) -> int:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from .._rule.fields import MASK, Traits
 from .._rule.rule import Rule
 from .._rule.transformation import GradientTransformation
+from .._tracing.identity import Identity
 from .._trees.leaves import Leaves, Members
 from .._trees.pairs import is_inexact
 from .._trees.selectors import Mask, Selector, both, select, without
@@ -21,6 +22,12 @@ _NO_RULE, _UNLISTED = Rule(), Traits(listed=False)
 
 class Composite(GradientTransformation, ABC):
     """A transformation that is no stage itself, but yields those of others, edited."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        tx = object.__new__(cls)
+        if not torch.compiler.is_compiling():
+            object.__setattr__(tx, "_identity", Identity(tx))
+        return tx
 
     @abstractmethod
     def _stages(self, builder: "PlanBuilder", within: Members) -> list[Stage]:

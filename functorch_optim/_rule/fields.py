@@ -276,6 +276,7 @@ def _checked_number(where: str, value: Any, bounds: Range) -> Any:
 def attributes_of(value: Any) -> dict[str, Any]:
     """An object's own attributes. A dataclass with slots keeps its fields outside `vars`."""
     attributes = dict(getattr(value, "__dict__", {}))
+    attributes.pop("_identity", None)  # A chain's identity is made of its other attributes.
     for name in getattr(type(value), "__dataclass_fields__", ()):
         is_slot = isinstance(getattr(type(value), name, None), types.MemberDescriptorType)
         if is_slot:
@@ -294,7 +295,7 @@ class Checked:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         refuse_optax_keywords(cls, kwargs, cls._fields)
-        return object.__new__(cls)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name, field in self._fields.items():

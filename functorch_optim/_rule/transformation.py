@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import torch
+
 from .._trees.structure import Tree
 from .plain import PlainFunctions
 
@@ -35,6 +37,7 @@ class GradientTransformation:
 
     _plain: PlainFunctions
     _defaulted: frozenset[str] | None = None  # `ready_made` sets it.
+    _identity: Any = None  # Only a `Composite` that was built outside `torch.compile` has one.
 
     def __init__(self, init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]) -> None:
         object.__setattr__(self, "_plain", PlainFunctions(init, update))
@@ -65,8 +68,10 @@ class GradientTransformation:
                 the loss's gradient, if `grads` is not. And any keyword that a plain-function
                 stage takes.
         """
-        from .._step import pure
+        from .._step import declared, pure
 
+        if torch.compiler.is_compiling():
+            return declared.update(self, grads, state, params, extras)
         return pure.update(self, grads, state, params, extras)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -89,6 +94,7 @@ class GradientTransformation:
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
+        state.pop("_identity", None)
         if "_plain" in state:  # as the two functions, so that a pickle names no private class
             state["init, update"] = state["_plain"].init, state.pop("_plain").update
         return state

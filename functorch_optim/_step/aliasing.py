@@ -1,5 +1,6 @@
 """Keeping the results of a pure update apart in memory, so that a caller may overwrite any."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterable
@@ -53,9 +54,15 @@ def _tensors_in(plan: Plan, state: State) -> list[Any]:
 def _memory_of(values: list[Any]) -> set[torch.UntypedStorage]:
     """The storages of the dense tensors. A step copies what it takes from a sparse one."""
     are_plain = set(map(type, values)) <= {Tensor, nn.Parameter} and not inside_func_transform()
-    if not are_plain:
-        values = [_unwrapped(value) for value in values if isinstance(value, Tensor)]
-    return set(map(_STORAGE, itertools.filterfalse(_IS_SPARSE, values)))
+    if are_plain:
+        # A tensor that has outlived its transform is still a wrapper, and has no storage.
+        with contextlib.suppress(NotImplementedError):
+            return _storages(values)
+    return _storages([_unwrapped(value) for value in values if isinstance(value, Tensor)])
+
+
+def _storages(tensors: list[Tensor]) -> set[torch.UntypedStorage]:
+    return set(map(_STORAGE, itertools.filterfalse(_IS_SPARSE, tensors)))
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:

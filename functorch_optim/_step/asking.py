@@ -27,7 +27,7 @@ def value_and_grads(
     def of_trained(own: list[Tensor]) -> Tensor:
         given = dict(zip(trained, own, strict=True))
         tensors = [given.get(i, w) for i, w in enumerate(leaves.tensors)]
-        value: Tensor = _one_number(value_fn(leaves.tree(tensors)), "The result of value_fn")
+        value: Tensor = one_number(value_fn(leaves.tree(tensors)), "The result of value_fn")
         return value
 
     found, value = torch.func.grad_and_value(of_trained)([leaves.tensors[i] for i in trained])
@@ -44,7 +44,7 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
-def _one_number(value: Any, what: str) -> Any:
+def one_number(value: Any, what: str) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         return value.reshape(())
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -54,7 +54,7 @@ def _one_number(value: Any, what: str) -> Any:
 
 
 def as_loss(plan: Plan, value: Any, what: str) -> Tensor:
-    return as_scalar(_one_number(value, what), plan.device)
+    return as_scalar(one_number(value, what), plan.device)
 
 
 def _trained(plan: Plan) -> list[int]:

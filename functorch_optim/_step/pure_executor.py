@@ -27,16 +27,31 @@ def _are_few(members: Sized, count: int) -> bool:
     return count > 8 * (len(members) + 4)
 
 
+_MOST_SELECTED = 16
+
+
 def as_vector(own: Mapping[int, Tensor], count: int, others: float, device: torch.device) -> Tensor:
     """One entry a leaf, from the 0-d tensors of some leaves and a number for the others."""
     if own and len(own) == count:
-        return torch.stack([own[i] for i in range(count)])
+        return _stacked([own[i] for i in range(count)])
     filler = initial_scalar(others, device)
     if not _are_few(own, count):
         return torch.stack([own.get(i, filler) for i in range(max(count, 1))])
     places = torch.zeros(count, dtype=torch.int64, device="cpu")
     places[list(own)] = torch.arange(1, len(own) + 1, device="cpu")
     return torch.stack([filler, *own.values()])[places]
+
+
+def _stacked(scalars: Sequence[Tensor]) -> Tensor:
+    """On a CPU, compiled code makes a view for each entry of a stack, which a small step feels."""
+    first = scalars[0]
+    if not (torch.compiler.is_compiling() and first.is_cpu and len(scalars) <= _MOST_SELECTED):
+        return torch.stack(list(scalars))
+    places = torch.arange(len(scalars), device=first.device)
+    vector = first
+    for place, scalar in enumerate(scalars):
+        vector = torch.where(places == place, scalar, vector)
+    return vector
 
 
 def _entries(vector: Tensor, stage: Stage) -> Any:
@@ -194,7 +209,7 @@ class PureExecutor:
         if stage.rule.sums_per_leaf:
             return [as_vector(row, len(self.updates), 0.0, device).to(dtype) for row in table]
         totals = [[row[i] for i in sorted(row)] or [initial_scalar(0.0, device)] for row in table]
-        return [torch.stack(own).sum(dtype=dtype) for own in totals]
+        return [_stacked(own).sum(dtype=dtype) for own in totals]
 
     def _add_totals(
         self, by_leaf: ByLeaf, leaves: Iterable[int], table: list[dict[int, Tensor]]

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from .._compat.torch_private import nonstrict_trace
 from .._rule.numerics import promote, safe_sqrt
 from .._trees.leaves import leaves_of, pair
 from .._trees.pairs import as_pairs
 from .._trees.sparse import stored_values
-from .._trees.structure import SameTree, Tree, flatten, map_tensors
+from .._trees.structure import SameTree, Tree, flatten, is_plain_tree, map_tensors
 
 
 def apply_updates(params: SameTree, updates: Tree) -> SameTree:
@@ -23,11 +24,20 @@ def apply_updates(params: SameTree, updates: Tree) -> SameTree:
         >>> fo.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([-1.0, 1.0])})
         {'w': tensor([0., 2.])}
     """
+    # In one call of the graph, this code leaves Dynamo no guards to check at each step.
+    is_one_call = torch.compiler.is_compiling() and is_plain_tree(params) and is_plain_tree(updates)
+    return _applied_in_one_call(params, updates) if is_one_call else _applied(params, updates)
+
+
+def _applied(params: SameTree, updates: Tree) -> SameTree:
     leaves = leaves_of(params)
     paired = zip(leaves.tensors, pair(leaves, updates, "updates"), strict=True)
     kept = torch.clone if torch.compiler.is_compiling() else lambda w: w  # for `while_loop`
     moved: SameTree = leaves.tree([kept(w) if u is None else add_update(w, u) for w, u in paired])
     return moved
+
+
+_applied_in_one_call = nonstrict_trace(_applied)
 
 
 def add_update(param: Tensor, update: Tensor) -> Tensor:

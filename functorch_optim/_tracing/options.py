@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .._rule.fields import attributes_of
-from .._rule.rule import Rule
 from .._rule.scalars import Unavailable
+from .._rule.transformation import GradientTransformation
 
 _IMMUTABLE = (
     type(None),
@@ -31,7 +31,7 @@ class MutableOption(Exception):
     """An option can be changed in place, which a graph would not follow."""
 
 
-def options_key(rule: Rule) -> Hashable:
+def options_key(rule: GradientTransformation) -> Hashable:
     """It goes by types and values, because `==` takes 1 for True, and a namedtuple for a tuple."""
     keys = []
     for name, value in attributes_of(rule).items():

@@ -161,6 +161,15 @@ def is_tree(value: Any) -> bool:
     return isinstance(value, (Mapping, list, tuple)) or is_registered_container(value)
 
 
+def is_plain_tree(tree: Tree) -> bool:
+    """Whether torch's own trees take this one apart as ours do, and it holds only tensors."""
+    if type(tree) is dict:
+        return all([is_plain_tree(child) for child in tree.values()])
+    if type(tree) in (list, tuple):
+        return all([is_plain_tree(child) for child in tree])
+    return tree is None or type(tree) in (Tensor, torch.nn.Parameter)
+
+
 def are_equal(first: Any, second: Any) -> bool:
     """`==` for the values of options, which may hold tensors, also inside lists and dicts."""
     if first is second:

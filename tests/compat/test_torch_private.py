@@ -252,3 +252,44 @@ def test_a_scaler_announces_itself_only_during_its_step():
     scaler.step(optimizer)
     optimizer.step()
     assert seen == [True, False]
+
+
+def test_plain_autograd_records_beneath_transforms_inside_no_grad():
+    anchor = torch.ones((), requires_grad=True)
+    recorded = []
+
+    def member(x):
+        with private.recorded_beneath_transforms():
+            recorded.append(torch.func.debug_unwrap(x * anchor))
+        assert not torch.func.debug_unwrap(x * anchor).requires_grad
+        return x * x
+
+    with torch.no_grad():
+        same(torch.func.vmap(torch.func.grad(member))(torch.arange(3.0)), 2 * torch.arange(3.0))
+    assert torch.autograd.grad(recorded[0].sum(), anchor)[0] == 3
+
+
+def test_no_tangents_are_computed_inside_a_function():
+    seen = []
+
+    class Watching(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.computes_tangents())
+            return x.clone()
+
+    seen.append(private.computes_tangents())
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(private.computes_tangents())
+        Watching.apply(torch.ones(()))
+    assert seen == [False, True, False]
+
+
+def test_written_operands():
+    aten = torch.ops.aten
+    assert private.written_operands(aten.add.Tensor, "ab", {}) == []
+    assert private.written_operands(aten.add_.Tensor, "ab", {}) == ["a"]
+    assert private.written_operands(aten.add.out, "ab", {"out": "c"}) == ["c"]
+    for is_training, written in [(True, ["m", "v"]), (False, [])]:
+        arguments = [*"xwbmv", is_training]
+        assert private.written_operands(aten.native_batch_norm.default, arguments, {}) == written

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from torch.func import vmap
+from torch.func import jacfwd, jacrev, vmap
 
 import functorch_optim as fo
 
@@ -82,3 +82,60 @@ def test_a_series_that_is_cut_short_has_just_its_first_terms():
     a, b = _definite(), torch.randn(7, dtype=torch.float64)
     terms = [(torch.eye(7) - 0.1 * a).matrix_power(k) @ b for k in range(4)]
     close(fo.solve_neumann(a.mv, b, scale=0.1, max_steps=4, check=False), 0.1 * sum(terms))
+
+
+@each_solver
+def test_a_good_start_and_a_good_preconditioner_save_steps(solve):
+    a = _definite()
+    b = torch.randn(7, dtype=torch.float64)
+    expected = torch.linalg.solve(a, b)
+    close(solve(a.mv, b, start=expected, max_steps=1), expected)
+    close(solve(a.mv, b, start=torch.ones_like(b)), expected)
+    sizes = torch.logspace(0, 5, 7, dtype=torch.float64)
+    scaled = sizes[:, None] * a * sizes
+    found = solve(scaled.mv, b * sizes, preconditioner=lambda r: r / sizes**2, max_steps=300)
+    close(found * sizes, expected, 1e-4)
+    with pytest.raises(torch.linalg.LinAlgError):
+        solve(scaled.mv, b * sizes, max_steps=6)
+
+
+@each_solver
+@pytest.mark.parametrize("jacobian", [jacrev, jacfwd])
+def test_a_solve_that_ends_after_one_step_has_the_whole_derivative(solve, jacobian):
+    a = torch.eye(3, dtype=torch.float64) * 2.5
+    b = torch.tensor([1.0, 2.0, 0.0], dtype=torch.float64)
+    found = jacobian(lambda a, b: solve(a.mv, b), (0, 1))(a, b)
+    close(found, jacobian(torch.linalg.solve, (0, 1))(a, b))
+
+
+def test_the_derivative_has_the_transposed_preconditioner():
+    def solution(a, b):
+        return fo.solve_gmres(a.mv, b, preconditioner=a.detach().inverse().mv, max_steps=1)
+
+    a = torch.randn(2, 5, 5, dtype=torch.float64)
+    b = torch.randn(2, 5, dtype=torch.float64)
+    found = jacrev(vmap(solution), (0, 1))(a, b)
+    close(found, jacrev(vmap(torch.linalg.solve), (0, 1))(a, b), 1e-8)
+
+
+def test_a_solve_that_is_cut_short_has_no_derivative():
+    b = torch.ones(7, dtype=torch.float64, requires_grad=True)
+    rough = fo.solve_cg(_definite().mv, b, max_steps=2, check=False)
+    with pytest.raises(RuntimeError, match="solve_cg has not converged"):
+        rough.sum().backward()
+
+
+def test_a_map_without_a_graph_solves_but_has_no_derivative():
+    w = torch.ones(2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(w.pow(4).sum(), w, create_graph=True)
+    step = fo.solve_cg(
+        lambda v: torch.autograd.grad(gradient, w, v, retain_graph=True)[0], gradient
+    )
+    close(step, torch.full((2,), 1 / 3), 1e-6)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        step.sum().backward()
+
+
+@each_solver
+def test_an_overflow_passes_through(solve):
+    assert solve(lambda x: 2 * x, torch.tensor([1.0, torch.inf])).isnan().all()

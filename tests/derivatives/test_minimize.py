@@ -1,6 +1,7 @@
 """`minimize` on problems with known answers. `test_implicit.py` has it under each transform."""
 
 import functools
+import typing
 
 import pytest
 import torch
@@ -22,10 +23,10 @@ def _start(dtype=torch.float64):
     return {"x": torch.tensor(-1.2, dtype=dtype), "y": torch.tensor(1.0, dtype=dtype)}
 
 
-@pytest.mark.parametrize(("dtype", "tol"), [(torch.float64, 1e-6), (torch.float32, 1e-3)])
+@pytest.mark.parametrize(("dtype", "tol"), [(torch.float64, 1e-12), (torch.float32, 1e-6)])
 def test_it_finds_rosenbrocks_minimum(dtype, tol):
     params, value, steps, converged = fo.minimize(rosenbrock, _start(dtype))
-    assert converged and 10 < steps < 60 and fo.global_norm(grad(rosenbrock)(params)) <= tol
+    assert converged and 10 < steps < 60
     same(value, rosenbrock(params))
     close(params, fo.tree.ones_like(params), 5 * tol)
 
@@ -103,12 +104,43 @@ def test_it_stops_where_rounding_leaves_no_progress():
 
 
 @pytest.mark.parametrize("field", ["params", "value"])
-def test_the_derivative_of_an_unfinished_run_draws_a_warning(field):
+def test_the_derivative_of_an_unfinished_run_is_refused(field):
     y, x, penalty = _inputs()
     found = fo.minimize(ridge_loss, torch.zeros(3), (y, x, penalty.requires_grad_()), max_steps=1)
     assert found.steps == 1 and not found.converged
-    with pytest.warns(UserWarning, match="has not converged"):
+    with pytest.raises(RuntimeError, match="has not converged"):
         getattr(found, field).sum().backward()
+
+
+def test_aux_is_taken_at_the_minimum_and_has_its_derivative():
+    def loss(w, a):
+        return (w - a).square(), {"cube": w**3}
+
+    def cube(a):
+        found, aux = fo.minimize(loss, torch.zeros(()), (a,), has_aux=True)
+        return aux["cube"], found.converged
+
+    slopes, converged = vmap(grad(cube, has_aux=True))(torch.tensor([1.0, 2.0]))
+    close(slopes, torch.tensor([3.0, 12.0]))
+    assert converged.all()
+
+
+def test_leaves_of_any_kind_and_order_are_trained_and_do_not_share_memory():
+    class Weights(typing.NamedTuple):
+        z: torch.Tensor
+        frozen: torch.Tensor
+        a: torch.Tensor
+
+    def loss(w):
+        return (w.z - 1j).abs().square().sum() + (w.a - w.frozen).square().sum()
+
+    start = Weights(
+        torch.ones(2, dtype=torch.complex128), torch.tensor(3.0), torch.zeros(1).float()
+    )
+    found = fo.minimize(loss, start, tx=fo.chain(fo.freeze(fo.glob("frozen")), fo.lbfgs()))
+    assert found.converged
+    close(found.params, Weights(start.z * 1j, start.frozen, start.a + 3), 1e-5)
+    assert len({x.untyped_storage().data_ptr() for x in (*found.params, *start)}) == 6
 
 
 @pytest.mark.parametrize(
@@ -119,6 +151,7 @@ def test_the_derivative_of_an_unfinished_run_draws_a_warning(field):
         ({"args": torch.ones(1)}, "tuple of arguments"),
         ({"loss": torch.sin}, "one real number"),
         ({"params": torch.zeros(2, dtype=torch.int64)}, "nothing to train"),
+        ({"has_aux": True}, r"\(value, aux\)"),
     ],
 )
 def test_bad_input_names_its_cause(options, message):

@@ -1,5 +1,7 @@
 """`unroll` against a plain loop, a closed form and finite differences, in float64."""
 
+import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -13,7 +15,8 @@ from torch import nn
 from torch.func import grad, hessian, jacrev, jvp, vjp, vmap
 
 import functorch_optim as fo
-from functorch_optim._derivatives.checkpoints import backwards
+from functorch_optim._derivatives.loops import forward as forward_pass
+from functorch_optim._derivatives.loops.checkpoints import backwards
 
 from ..support import batch, close, loss_of, network, random_params, same
 
@@ -98,9 +101,10 @@ SECOND = {
 
 
 @pytest.mark.parametrize("name", {**TRANSFORMS, **SECOND})
-def test_it_equals_a_plain_loop(name):
+@pytest.mark.parametrize("checkpoints", [1, 2, None])
+def test_it_equals_a_plain_loop(name, checkpoints):
     transform = {**TRANSFORMS, **SECOND}[name]
-    ours, expected = (_training(loop, checkpoints=1) for loop in (fo.unroll, plain))
+    ours, expected = (_training(loop, checkpoints=checkpoints) for loop in (fo.unroll, plain))
     close(transform(ours, *_inputs()), transform(expected, *_inputs()), 1e-11)
 
 
@@ -147,7 +151,7 @@ def test_no_pass_holds_more_than_a_few_carries(name):
     from benchmarks.memory import peak_of
 
     def final(w):
-        return fo.unroll(lambda w, _: (w.sin(), w[0]), w, length=100)[1].sum()
+        return fo.unroll(lambda w, _: (w.sin(), w[0]), w, length=100, checkpoints=6)[1].sum()
 
     w = torch.ones(4096)
     run = (lambda: _backward(final, w)) if name == "backward" else (lambda: grad(final)(w))
@@ -354,3 +358,135 @@ def test_long_runs_keep_each_row_of_ys_and_of_the_derivative_in_its_place(used):
 
     values = torch.linspace(0.9, 1.1, 40)
     close(*[_backward(lambda x, own=own: final(own, x), values) for own in (fo.unroll, plain)])
+
+
+def test_reverse_goes_from_the_last_row_and_keeps_each_y_in_its_row():
+    def products(xs):
+        return fo.unroll(lambda w, x: (w * x, w * x), torch.ones(()), xs, reverse=True)[1]
+
+    xs = torch.tensor([2.0, 3.0, 5.0])
+    same(products(xs), torch.tensor([30.0, 15.0, 5.0]))
+    close(jacrev(products)(xs), jacrev(lambda xs: xs.flip(0).cumprod(0).flip(0))(xs))
+
+
+@pytest.mark.parametrize(("carries", "repeats"), [(100, 1), (20, 2), (0, 3)])
+def test_the_default_keeps_as_many_carries_as_fit_its_bytes(carries, repeats, monkeypatch):
+    from benchmarks.memory import peak_of
+
+    w = torch.ones(2**16)
+    monkeypatch.setattr(forward_pass, "CHECKPOINT_BYTES", carries * w.nbytes)
+    calls = []
+
+    def step(w, _):
+        calls.append(1)
+        return w.sin(), None
+
+    def final(w):
+        return fo.unroll(step, w, length=60)[0].sum()
+
+    assert peak_of(lambda: _backward(final, w), w.device)[0] < (max(carries, 5) + 12) * w.nbytes
+    assert repeats * 60 < len(calls) <= (repeats + 1) * 60 + 1
+
+
+@pytest.mark.parametrize("checkpoints", [0, 4, None])
+@pytest.mark.parametrize("where", ["a small leaf", "a late step", "y", "an integer"])
+def test_a_change_is_noticed_wherever_it_shows(where, checkpoints):
+    changed = set()
+
+    def step(carry, t):
+        large, small, count = carry
+        large = large * (1.01 if "a late step" in changed and t == 6 else 1.1)
+        small = small * (0.5 if "a small leaf" in changed else 0.9)
+        count = count + ("an integer" in changed)
+        return (large, small, count), large * (2 if "y" in changed else 1)
+
+    w = torch.ones((), requires_grad=True)
+    carry = w, 1e-9 * w, torch.tensor(0)
+    ys = fo.unroll(step, carry, torch.arange(9), checkpoints=checkpoints)[1]
+    changed.add(where)
+    with pytest.raises(RuntimeError, match="got another result"):
+        ys.sum().backward()
+
+
+def test_a_run_that_overflows_is_no_changed_one():
+    w = torch.tensor([1e100, 1.0], requires_grad=True)
+    final, _ = fo.unroll(lambda w, _: (w * w - w * w + w, None), w, length=4)
+    final, _ = fo.unroll(lambda w, _: (w**3 - w**2 + w, None), final, length=4)
+    assert final[0].isnan() and torch.autograd.grad(final[1], w)[0][1] == 16
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_carry_that_hides_its_tensors_is_refused(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Carry:
+        weights: list
+
+    def step(carry, _, a):
+        return Carry([a if carry is None else carry.weights[0] * a]), None
+
+    a = torch.tensor(2.0, requires_grad=True)
+    with pytest.raises(ValueError, match="has a Carry that holds tensors"):
+        fo.unroll(step, None, args=(a,), length=3)
+    assert fo.unroll(step, None, args=(a.detach(),), length=3)[0].weights == [8]
+
+
+def test_a_later_step_that_writes_to_its_carry_is_refused():
+    def step(m, x):
+        return (x.clone() if m is None else m.mul_(0.9).add_(x)), None
+
+    with pytest.raises(ValueError, match="writes to a tensor of its arguments"):
+        fo.unroll(step, None, torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.parametrize("kind", ["module", "functional", "average"])
+def test_a_write_to_any_other_tensor_is_not_repeated(kind):
+    norm = nn.BatchNorm1d(3, affine=False)
+
+    def step(w, x):
+        if kind == "average":
+            norm.running_mean[1:].lerp_(x.detach()[0, 1:], 0.1)
+        elif kind == "module":
+            x = norm(x)
+        else:
+            x = nn.functional.batch_norm(x, norm.running_mean, norm.running_var, training=True)
+        return w + torch.tensor(1.0).mul_(2) * x.pow(3).sum(), None
+
+    final, _ = fo.unroll(step, torch.zeros(()), torch.randn(5, 4, 3, requires_grad=True))
+    after_forward = fo.tree.map(torch.clone, dict(norm.named_buffers()))
+    with pytest.raises(RuntimeError, match="writes to a tensor that it has not made"):
+        final.backward()
+    same(dict(norm.named_buffers()), after_forward)
+
+
+@pytest.mark.slow
+def test_a_compiled_loop_equals_a_plain_one_under_each_transform():
+    compiled = _training(fo.unroll, compile=True)
+    names = ("backward", "grad", "vjp", "jacrev", "jvp", "vmap of grad", "grad of grad")
+    for name in names:
+        transform = {**TRANSFORMS, **SECOND}[name]
+        close(transform(compiled, *_inputs()), transform(_training(plain), *_inputs()), 1e-10)
+
+
+@pytest.mark.slow
+def test_compiled_steps_run_under_grad_and_see_what_they_close_over():
+    def final(w, shift):
+        def step(w, _):
+            noise = nn.functional.dropout(torch.ones_like(w), 0.5)
+            return (w + shift).sin() * (1 + noise), (noise, torch.compiler.is_compiling())
+
+        w, ys = fo.unroll(step, w, length=4, compile=True)
+        return w.sum(), ys
+
+    def expected(w, shift, noises):
+        for noise in noises:
+            w = (w + shift).sin() * (1 + noise)
+        return w.sum()
+
+    w = torch.randn(8)
+    for shift in torch.randn(2, 8):
+        found, (noises, was_compiled) = grad(functools.partial(final, shift=shift), has_aux=True)(w)
+        assert was_compiled.all()
+        close(found, grad(expected)(w, shift, noises))
+    with pytest.warns(UserWarning, match="Pass that tensor in args"):
+        found, (noises, _) = grad(final, has_aux=True)(w, shift)
+    close(found, grad(expected)(w, shift, noises))

@@ -1,6 +1,7 @@
 """What holds for every transformation, on trees and chains that hypothesis generates."""
 
 import copy
+import inspect
 import pickle
 
 import optree
@@ -75,7 +76,9 @@ def test_it_keeps_the_contract(name):
 @given(params=strategies.trees())
 @pytest.mark.sampled(3)
 def test_it_keeps_the_contract_on_any_tree(name, params):
-    check_transformation(runnable(name), params)
+    # The name of a drawn leaf says nothing about its three axes.
+    has_stacks = "stacks" in inspect.signature(getattr(fo, name)).parameters
+    check_transformation(runnable(name, **({"stacks": False} if has_stacks else {})), params)
 
 
 @pytest.mark.parametrize("name", covering())

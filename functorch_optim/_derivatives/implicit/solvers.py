@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import inside_func_transform
-from .._step.updates import detach
-from .._trees.structure import Tree
-from .tensors import Slots, Tensors, tensors_in
+from ..._compat.torch_private import inside_func_transform
+from ..._step.updates import detach
+from ..._trees.structure import Tree
+from ..tensors import Slots, Tensors, tensors_in
 
 
 def solved(solver: Callable[..., Tree], start: Tree, args: Tree) -> Tree:
@@ -19,13 +19,15 @@ def solved(solver: Callable[..., Tree], start: Tree, args: Tree) -> Tree:
     inside a transform. It is then called beneath the transforms, for one member at a time. That
     cannot be the first choice, because there it could not use tensors that it closes over.
     """
-    slots, tensors, count = Slots((start, args)), tensors_in((start, args)), len(tensors_in(start))
+    slots = Slots((start, args))
+    tensors = tensors_in((start, args))
+    in_start = len(tensors_in(start))
     forms: list[Slots] = []
 
-    def solve(*own: Tensor) -> tuple[Tensor, ...]:
-        first, rest = slots.filled(
-            [x.clone() if i < count else x for i, x in enumerate(detach(own))]
-        )
+    def solve(*given: Tensor) -> tuple[Tensor, ...]:
+        detached = detach(given)
+        copies = [x.clone() for x in detached[:in_start]]
+        first, rest = slots.filled([*copies, *detached[in_start:]])
         result = solver(first, *rest)
         forms.append(Slots(result))
         return tuple(detach(tensors_in(result)))

@@ -1,18 +1,19 @@
 """`unroll`: a loop whose derivative needs memory for only a few of its steps."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._rule.fields import Count, checked, field_of
-from .._trees.structure import Tree, flatten
+from ..._rule.fields import Count, checked, field_of
+from ..._trees.structure import Tree, flatten, map_tensors
+from ..arguments import require_arguments
+from ..tensors import Slots, Tensors, is_tracked, tensors_in
+from .forward import Storage, forward
 from .loop import Loop
 from .recomputation import keeps_no_graph, with_pullback
 from .reversal import Reversal
-from .tensors import Slots, tensors_in
 
 Carry = TypeVar("Carry")
 
@@ -25,12 +26,14 @@ def unroll(
     args: Sequence[Any] = (),
     *,
     length: int | None = None,
+    reverse: bool = False,
     checkpoints: int | None = None,
+    compile: bool = False,
     progress: bool = False,
 ) -> tuple[Carry, Tree]:
     """Run `carry, y = step(carry, x, *args)` for each `x`. Return the last carry and all `y`.
 
-    It is JAX's `scan`, but its backward pass recomputes the steps from a few stored carries, with
+    It is JAX's `scan`, but its backward pass recomputes the steps from stored carries, with
     the same random draws. Derivatives reach `carry`, `xs` and `args`, under `backward()` and
     `torch.func`'s transforms. A second derivative is right, but keeps the graphs of all steps.
 
@@ -40,8 +43,11 @@ def unroll(
         xs: A tree of tensors with one row for each step. With `None`, each `x` is `None`.
         args: What every step gets, such as a learning rate.
         length: The number of steps, if there are no `xs`.
-        checkpoints: How many carries the backward pass may store. More of them save time. The
-            default grows with the logarithm of the length, and is 7 for 1,000 steps.
+        reverse: Whether to go from the last row of `xs` to the first. Each `y` keeps its `x`'s row.
+        checkpoints: How many carries it may store. More of them save time. The default is as many
+            as fit into 256 MiB, but at least 7 for 1,000 steps, which grows with their logarithm.
+        compile: Whether to run the step and its backward pass through `torch.compile`. Under
+            `vmap`, in forward mode and for a second derivative, the step runs as it is.
         progress: Whether to count the steps of each pass on standard error.
 
     Returns:
@@ -57,25 +63,33 @@ def unroll(
     """
     require_arguments("unroll", args)
     length = _length(xs, length)
-    spare = checked("unroll: checkpoints", checkpoints, field_of(Count | None))
+    checkpoints = checked("unroll: checkpoints", checkpoints, field_of(Count | None))
+    reverse = checked("unroll: reverse", reverse, field_of(bool))
+    compile = checked("unroll: compile", compile, field_of(bool))
     if not length:
         return carry, None
-    loop, inputs = Loop(step, (carry, xs, args), length, progress), tensors_in((carry, xs, args))
-    if not keeps_no_graph(inputs):
-        return loop.forward(inputs, is_replayed=False)[0]
-    reversal = Reversal(loop, inputs, 1 + 2 * length.bit_length() // 3 if spare is None else spare)
-    result, sample = loop.forward([x.detach() for x in inputs], is_replayed=True)
-    pullback = functools.partial(reversal, len(tensors_in(result[0])))
-    carry, ys = Slots(result).filled(with_pullback(tensors_in(result), [*inputs, sample], pullback))
-    return carry, ys
+    trees = (carry, _flipped(xs) if reverse else xs, args)
+    loop = Loop(step, trees, length, progress, compile)
+    inputs = tensors_in(trees)
+    if keeps_no_graph(inputs):
+        carry, ys = _with_reversal(loop, inputs, Storage(length, checkpoints))
+    else:
+        with loop.where_compiled() as taken_along:
+            carry, ys = forward(loop, list(map(taken_along, inputs)), None)
+    return carry, _flipped(ys) if reverse else ys
 
 
-def require_arguments(where: str, args: Any) -> None:
-    if not isinstance(args, tuple | list):
-        raise ValueError(
-            f"{where}: args must be a tuple of arguments, but is a {type(args).__name__}. "
-            "For one argument, write args=(x,)."
-        )
+def _with_reversal(loop: Loop, inputs: Tensors, storage: Storage) -> Tree:
+    with loop.where_compiled() as taken_along:
+        carry, ys = forward(loop, [taken_along(x).detach() for x in inputs], storage)
+    records = [x for checkpoint in storage.kept for x in checkpoint.carry] + tensors_in(ys)
+    reversal = Reversal(loop, storage, list(map(is_tracked, inputs)))
+    outputs = with_pullback(tensors_in((carry, ys)), inputs, records, reversal)
+    return Slots((carry, ys)).filled(outputs)
+
+
+def _flipped(tree: Tree) -> Tree:
+    return map_tensors(lambda x: x.flip(0), tree)
 
 
 def _length(xs: Tree, length: int | None) -> int:

@@ -1,0 +1,1 @@
+"""Solvers that run until they converge: `minimize` and `least_squares`."""

@@ -1,4 +1,4 @@
-"""One chain trains one network twice: in a torch.func loop, and compiled in a classic loop."""
+"""One chain trains one network twice: in a torch.func loop, and in a classic loop."""
 
 import statistics
 import time
@@ -106,9 +106,9 @@ def step_times(model: nn.Module, optimizer: fo.Optimizer) -> list[float]:
 def main() -> None:
     print("torch.func loop")
     print(f"  held-out accuracy {functional_loop():.1%}")
-    print("classic loop (the first step compiles)", flush=True)
+    print("classic loop", flush=True)
     model = digits.network()
-    optimizer = fo.Optimizer(model, TX, compile=True)
+    optimizer = fo.Optimizer(model, TX)
     print(f"  held-out accuracy {classic_loop(model, optimizer):.1%}")
     ours, torchs = step_times(model, optimizer)
     print(

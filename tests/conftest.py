@@ -5,8 +5,11 @@ import hypothesis
 import pytest
 import torch
 
-from functorch_optim._engine import blocks, compiler, layout, script
+from functorch_optim._engine import blocks, compiler, layout, scalar_code
 from functorch_optim._engine.backends import compiled as backend
+from functorch_optim._native import platform
+
+from .support import compile_with_inductor
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -32,6 +35,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _compile_with_inductor(request):
+    if request.node.get_closest_marker("as_shipped"):
+        yield
+        return
+    with compile_with_inductor():
+        yield
+
+
 @pytest.fixture
 def float64():
     """torch.optim keeps some scalars in the default dtype."""
@@ -41,32 +53,35 @@ def float64():
 
 
 @pytest.fixture
+def without_native(monkeypatch):
+    """A CPU takes torch's operations and Inductor, as on a platform without the native step."""
+    monkeypatch.setattr(platform, "target", lambda: None)
+
+
+@pytest.fixture
 def separate_kernels(monkeypatch):
-    """Compile a small tree as a large one is compiled, with kernels that all tests share.
-
-    To spare the compiler, a call takes one leaf, and the scalar work stays uncompiled.
-    """
-    monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 0)
-    monkeypatch.setattr(layout, "LEAVES_A_CALL", 1)
-    monkeypatch.setattr(script, "COMPILED_FROM", math.inf)
+    """To spare the compiler, a call takes one leaf, and the scalar work stays uncompiled."""
+    monkeypatch.setattr(layout, "LEAVES_A_LAUNCH", 1)
+    monkeypatch.setattr(scalar_code, "COMPILED_FROM", math.inf)
 
 
-@pytest.fixture(params=["cpu", "as_on_a_gpu"])
+@pytest.fixture(params=["native", "without_native", "as_on_a_gpu"])
 def unpacked(request, monkeypatch):
-    """Small leaves go the way of large ones, in slices too: a CPU's way, and then a GPU's."""
-    for name in ("PACK_BELOW", "PACK_BELOW_ON_GPU"):
-        monkeypatch.setattr(layout, name, 8)
-    for name in ("EAGER_SLICE", "TORCH_FUSED_SLICE", "SMALLEST_BATCH"):
+    """Small leaves go the way of large ones, in slices too, on each kind of device."""
+    monkeypatch.setattr(layout, "PACK_BELOW", 8)
+    for name in ("EAGER_SLICE", "SMALLEST_BATCH"):
         monkeypatch.setattr(layout, name, 1024)
+    if request.param == "without_native":
+        request.getfixturevalue("without_native")
     if request.param == "as_on_a_gpu":
         monkeypatch.setattr(blocks, "is_cpu", lambda device: False)
 
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """A list that grows by one for each graph that is compiled, from empty caches."""
+    """A list that grows by one for each graph that Inductor compiles, from empty caches."""
     compiled, inductor = [], compiler.inductor
     backend.compiled_kernel.cache_clear()
-    monkeypatch.setattr(script, "_shared", {})
+    monkeypatch.setattr(scalar_code, "_shared", {})
     monkeypatch.setattr(compiler, "inductor", lambda *args: compiled.append(1) or inductor(*args))
     return compiled

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import optree
 import pytest
@@ -10,7 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import functorch_optim as fo
-from functorch_optim._engine.layout import PACK_BELOW
+from functorch_optim._engine import executor, layout
+from functorch_optim._native import platform
 
 EAGER_FORMS = ["pure", "step", "adapter"]
 # The C++ compiler takes seconds for each kernel.
@@ -22,7 +24,27 @@ EAGER_AND_COMPILED = [
 ]
 FORMS = [*EAGER_FORMS, COMPILED_STEP, COMPILED_ADAPTER]
 IN_PLACE_FORMS = FORMS[1:]
+PACK_BELOW = 1 << 15  # for Inductor in these tests
 LARGE = (PACK_BELOW // 128 + 1, 128)  # just too large to be packed
+
+
+def layout_for_inductor(plan, formulas, shards, compiled, ranks):
+    """With compile=True, the tests send a CPU through Inductor, as that is a GPU's way.
+
+    A call takes few leaves, because the time to compile it grows with their number.
+    """
+    if not (compiled and plan.device.type == "cpu"):
+        return layout.make_layout(plan, formulas, shards, compiled, ranks)
+    with (
+        mock.patch.object(platform, "target", lambda: None),
+        mock.patch.object(layout, "PACK_BELOW", min(layout.PACK_BELOW, PACK_BELOW)),
+        mock.patch.object(layout, "LEAVES_A_LAUNCH", min(layout.LEAVES_A_LAUNCH, 3)),
+    ):
+        return layout.make_layout(plan, formulas, shards, compiled, ranks)
+
+
+def compile_with_inductor():
+    return mock.patch.object(executor, "make_layout", layout_for_inductor)
 
 
 def cloned(tree):

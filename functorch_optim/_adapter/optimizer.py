@@ -32,7 +32,7 @@ from .state.adapter import AdapterState
 from .state.evaluation import require_train_mode, set_mode
 from .state.metrics import metrics_of
 from .state.snapshot import pure_copy
-from .stepping import take_step
+from .stepping import point_to_the_option, take_step
 
 # These keys of a pickle hold plain values, so that it names no private class.
 _ARGUMENTS = "tx, module, compile"
@@ -143,6 +143,8 @@ class Optimizer(WatchingScalers, torch.optim.Optimizer):
                 the same at each step. `per_example_grads`, by name, for DP-SGD. And any keyword
                 that a plain-function stage takes.
         """
+        if torch.compiler.is_compiling():
+            point_to_the_option(self)
         return take_step(self, closure, extras)
 
     @contextlib.contextmanager

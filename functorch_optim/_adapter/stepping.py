@@ -1,5 +1,6 @@
 """What `Optimizer.step` does, from the closure to the engine."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,17 @@ def take_step(
         raise
     finally:
         passes.is_stepping = False
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def point_to_the_option(optimizer: "Optimizer") -> None:
+    """Whoever puts `step` under `torch.compile` expects a compiled step, and would not get one."""
+    if not optimizer._adapter.compiled:
+        warnings.warn(
+            "torch.compile leaves this optimizer's step as it is. To compile the step, build the "
+            "optimizer with compile=True.",
+            stacklevel=1,
+        )
 
 
 def _unguarded_step(

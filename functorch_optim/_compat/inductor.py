@@ -30,14 +30,3 @@ def computed_once(x: Tensor) -> Tensor:
         return x
     x = x.contiguous()
     return x.as_strided(x.shape, x.stride())
-
-
-def in_short_vectors(x: Tensor) -> Tensor:
-    """The same values. Compiled for AVX-512, the loop that uses them takes 16 at a time.
-
-    If each result of a loop touches a half-precision tensor, Inductor takes 32 at a time, and then
-    converts between floats and integers one by one. So `x`, which must depend on no such tensor,
-    becomes a result of its own. Its buffer is dropped once the loops are fused. AVX2 would lose
-    more than it gains, because it is slow to load half a register.
-    """
-    return computed_once(x) if _VECTORS == "AVX512" and x.is_cpu else x

@@ -1,5 +1,6 @@
 """SAM's copy of the weights."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -20,12 +21,13 @@ class Backup:
         self._saved: list[Tensor] = []
 
     def save(self, pieces: Sequence[Tensor]) -> None:
-        self.copies.update({x: torch.empty_like(x) for x in pieces if x not in self.copies})
-        copy_all([self.copies[piece] for piece in pieces], pieces)
+        for piece in itertools.filterfalse(self.copies.__contains__, pieces):
+            self.copies[piece] = torch.empty_like(piece)
+        copy_all(list(map(self.copies.__getitem__, pieces)), pieces)
         self._saved += pieces
 
     def restore(self, pieces: Sequence[Tensor] | None = None) -> bool:
         """Copy back these pieces or all that were saved, and say whether there were any."""
         pieces = self._saved[::-1] if pieces is None else pieces  # The last may still be cached.
-        copy_all(pieces, [self.copies[piece] for piece in pieces])
+        copy_all(pieces, list(map(self.copies.__getitem__, pieces)))
         return bool(pieces)

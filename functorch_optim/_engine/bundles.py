@@ -2,14 +2,19 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._rule.numerics import working_dtype
-from .blocks import ROW, Block, Grads, Pack, Single
+from .blocks import ROW, Grads
 from .distributed.owners import Deal
-from .kernel import Piece
+from .packs import Pack
+from .pieces import Piece
+from .singles import Single
+
+Block: TypeAlias = Pack | Single
 
 
 class Bundle:
@@ -24,6 +29,7 @@ class Bundle:
         batch_size: int,
         side_by_side: int,
         is_plain: bool,
+        is_flat: bool,
         deal: Deal | None,
     ) -> None:
         """
@@ -32,10 +38,11 @@ class Bundle:
             batch_size: How many elements an uncompiled call may take.
             side_by_side: How many pieces a compiled call takes, if the table has a row for each.
             is_plain: Whether no parameter is of a subclass of `Tensor`, or a negated view.
+            is_flat: Whether generated code can go through each piece's memory from end to end.
             deal: How the ranks divide the leaves, if a stage needs them whole.
         """
         self.blocks, self.batch_size, self.side_by_side = blocks, batch_size, side_by_side
-        self.is_plain, self.deal = is_plain, deal
+        self.is_plain, self.is_flat, self.deal = is_plain, is_flat, deal
         self.signature = signature = blocks[0].signature
         self.stages = dict(zip(signature.positions, signature.stages, strict=True))
         self.packed = isinstance(blocks[0], Pack)

@@ -12,8 +12,10 @@ from .._plan.plan import Plan
 from .._plan.stage import Stage
 from .._rule.numerics import initial_scalar
 from .._rule.transformation import GradientTransformation, require_transformation
+from .._tracing.formula import LeafFormula
 from .._trees.leaves import Leaves, leaves_of
 from .._trees.names import aliases_in, layers_in
+from .backends.native_loop import why_not_native
 from .backends.sections import Path, gathered_stages, path_of
 from .bundles import Bundle
 from .distributed.owners import ALONE
@@ -49,9 +51,9 @@ def describe(
         decayed: 1 tensor, 6 values
         <BLANKLINE>
         add_decayed_weights: fused (is elementwise)
-          torch's fused kernel: weight
+          the native step: weight
         scale_by_learning_rate: fused (is elementwise)
-          torch's fused kernel: weight, bias
+          the native step: weight, bias
     """
     require_transformation("describe", tx)
     if isinstance(params, nn.Module):
@@ -74,10 +76,7 @@ def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
     may_call = all(schedule.is_declared for schedule in hypers.schedules.values())
     vector = hypers.current(counts) if may_call else hypers.uploaded
     notes = {stage.position: list(_notes(stage, executor)) for stage in plan.stages}
-    scalars_are_traced = not any(own[0].why_scalars_need_python() for own in executor.formulas)
-    fastest = (
-        Path.ONE_GRAPH if layout.fits_one_graph and scalars_are_traced else executor.fastest_path()
-    )
+    fastest = executor.fastest_path()
     last_plain = max([stage.position for stage in plan.plain], default=-1)
     leaves: dict[str, dict[str, list[int]]] = {}
     for stage in plan.stages:
@@ -92,7 +91,9 @@ def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
             if fused and stage.position in fused.positions and min(fused.positions) > last_plain:
                 path = Path.TORCH_FUSED if fused.serves(hypers, vector) else path
             own = leaves.setdefault(f"{stage.title}: {formula.way.value} ({formula.reason})", {})
-            own.setdefault(path.value + _where(stage, bundle), []).extend(bundle.leaves)
+            own.setdefault(
+                path.value + _where(stage, bundle) + _why(path, formula, bundle), []
+            ).extend(bundle.leaves)
             own.update({note: [] for note in notes[stage.position]})
     return {
         way: [
@@ -111,6 +112,17 @@ def _where(stage: Stage, bundle: Bundle) -> str:
         if bundle.packed and bundle.stages[stage.position].formula.is_elementwise
         else ""
     )
+
+
+def _why(path: Path, formula: LeafFormula, bundle: Bundle) -> str:
+    """Why an elementwise stage on a CPU is not part of the native step."""
+    if path not in (Path.FOREACH, Path.GRAPH) or not bundle.signature.on_cpu:
+        return ""
+    if not bundle.signature.native:
+        return " (the native step needs llvmlite, and Linux on x86-64 with AVX2)"
+    if not bundle.is_plain:
+        return " (there is no native code for a subclass of Tensor or a negated view)"
+    return f" ({why_not_native(formula) or 'there is no native code for this order in memory'})"
 
 
 def _notes(stage: Stage, executor: Executor) -> Iterator[str]:

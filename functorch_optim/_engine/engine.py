@@ -130,9 +130,12 @@ class Engine:
         with Pinned(storage), for_lasting_tensors(params), without_autocast(plan.autocast_types):
             stages = plan.first_pass if phase.perturbs else plan.main_pass
             loaded = load_gradients(layout, storage, params, grads, stages, only)
-            report, plain_states, values = self._executor.run(storage, loaded, inputs, phase)
+            is_whole = partial is None or partial.is_last
+            report, plain_states, values = self._executor.run(
+                storage, loaded, inputs, phase, is_whole
+            )
             self._write_back(loaded, params, phase)
-            if not phase.perturbs:
+            if report.outcome.scalars:
                 self._write_scalars(report.outcome.scalars, partial)
             if plain_states and not phase.perturbs:
                 plain_states = self._plain_buffers.settled(inputs.states, plain_states)

@@ -1,6 +1,6 @@
 """The engine's executor: it makes the passes of each step, by a script that it records once."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,11 +11,13 @@ from .._rule.objective import LOSS
 from .._tracing.formula import formula_of
 from .backends.sections import Path
 from .backup import Backup
+from .bundles import Bundle
 from .distributed.owners import Ranks
 from .gradients import Loaded
 from .hypers import HyperVector
 from .jobs import Mode
 from .layout import make_layout
+from .presence import Places
 from .recording import Answer, Recording, Report, StepInputs
 from .script import Script
 from .storage import Storage, shards_of
@@ -38,7 +40,6 @@ class Executor:
     """All that follows from the formulas of a plan: the layout, and the scripts over it."""
 
     def __init__(self, plan: Plan, compiled: bool, rate_metrics: bool, ranks: Ranks) -> None:
-        self.compiled = compiled
         self.formulas = [list(map(formula_of, stage.variants)) for stage in plan.stages]
         self.hypers = HyperVector(plan)
         shards = shards_of(plan, plan.leaves.tensors)
@@ -47,54 +48,85 @@ class Executor:
         self._scripts: dict[Hashable, Script] = {}
 
     def fastest_path(self) -> Path:
-        """Whoever traces a step must see its scalars as tensors, so a CPU then goes a GPU's way."""
-        return Path.COMPILED if self.compiled else Path.FOREACH if is_traced() else Path.IN_PLACE
+        """Whoever traces a step must see its operations, so a CPU then goes a GPU's way."""
+        if self.layout.compiled:
+            return Path.COMPILED
+        return Path.FOREACH if is_traced() else Path.NATIVE
 
     def run(
-        self, storage: Storage, loaded: Loaded, plain: PlainInputs, phase: SamPhase
+        self, storage: Storage, loaded: Loaded, plain: PlainInputs, phase: SamPhase, is_whole: bool
     ) -> tuple[Report, Mapping[str, Any], object]:
-        """Return the report, the plain functions' new states, and all scalars that were read."""
-        layout, hypers, (perturbs, backup, was_open) = self.layout, self.hypers, phase
-        presence, scalars = loaded.presence, storage.scalars
+        """Return the report, the plain functions' new states, and all scalars that were read.
+
+        `is_whole` says that no later call belongs to this step.
+        """
+        layout = self.layout
+        presence = loaded.presence
         given = StepInputs(
-            hypers.current(scalars),
+            self.hypers.current(storage.scalars),
             presence.has_grad,
             presence.only,
             plain.extras.get(LOSS),
             presence.is_dense,
-            scalars,
-            was_open,
+            storage.scalars,
+            phase.was_open,
         )
-        fusing = () if perturbs else layout.torch_fused.items()
-        fused = tuple([bundle for bundle, own in fusing if own.serves(hypers, given.hypers)])
-        saved, backup = (None, backup) if perturbs or not backup else (backup.copies, None)
-        mode = Mode(perturbs, saved is not None, fused)
+        backup = phase.backup if phase.perturbs else None
+        saved = phase.backup.copies if phase.backup and not phase.perturbs else None
+        fused = (
+            self._fused_bundles(given.hypers) if layout.torch_fused and not phase.perturbs else ()
+        )
+        mode = Mode(phase.perturbs, saved is not None, fused)
         answers: list[Answer] = []
-        key, inputs = (mode, given.form()), given.flat()
+        key: Hashable = mode, given.form()
+        inputs = given.flat()
         script = self._scripts.get(key) or self._script(key, mode, given, answers)
         places, grads = presence.sliced(loaded.grads, saved)
-        for buffer in storage.scratch if perturbs or phase is WITHOUT_SAM else ():
-            buffer.zero_()  # Scratch is zero unless a first pass has filled it.
-        as_one_graph = presence.one_graph and script.is_whole_step
+        if phase.perturbs or phase is WITHOUT_SAM:
+            for buffer in storage.scratch:
+                buffer.zero_()  # Scratch is zero unless a first pass has filled it.
+        fastest = self.fastest_path()
+        if fastest is Path.NATIVE and layout.is_all_native and script.native is not None:
+            use = script, is_whole, given.hypers is self.hypers.uploaded
+            if use not in presence.prepared:
+                lasting = self._lasting(given)
+                scalars = storage.scalars if is_whole else None
+                presence.prepared[use] = script.native.bound(places, grads, lasting, scalars)
+            bound = presence.prepared[use]
+            if bound is not None:
+                if backup is not None:
+                    backup.save(_weights_in(places, layout.perturbed()))
+                return script.native.run(bound, inputs, grads), {}, inputs
         if backup is not None:  # The worker saves a large leaf just before it moves that.
-            first = [b for b in places if b.packed or (as_one_graph and b in layout.perturbed())]
-            backup.save([place[0] for b in first for place in places[b] if place is not None])
-        if as_one_graph:
-            one_graph = script.run_as_one_graph
-            return one_graph(layout, inputs, places, grads, presence.prepared), {}, inputs
-        context = StepContext(loaded, plain, hypers, backup, storage.buffers)
-        worker = Worker(layout, self.fastest_path(), places, grads, context)
+            backup.save(_weights_in(places, [bundle for bundle in places if bundle.packed]))
+        context = StepContext(loaded, plain, self.hypers, backup)
+        worker = Worker(layout, fastest, places, grads, context)
         while (report := script.run(inputs, worker, answers)) is None:
             forms = [(k, x.shape, x.stride(), x.dtype, x.device) for k, x in answers[-1].items()]
-            key = key, (len(answers), *forms)  # type: ignore[assignment]
+            key = key, (len(answers), *forms)
             script = self._script(key, mode, given, answers)
         return report, worker.plain_states, worker.values
+
+    def _lasting(self, given: StepInputs) -> list[Tensor | None]:
+        """The inputs that stay the same tensors for as long as the same leaves have gradients."""
+        lasting = [self.hypers.uploaded, given.has_grad, given.only, *given.scalars.values()]
+        ids = set(map(id, lasting))
+        return [x if id(x) in ids else None for x in given.flat()]
+
+    def _fused_bundles(self, vector: Tensor) -> tuple[Bundle, ...]:
+        kernels = self.layout.torch_fused.items()
+        return tuple([bundle for bundle, kernel in kernels if kernel.serves(self.hypers, vector)])
 
     def _script(
         self, key: Hashable, mode: Mode, given: StepInputs, answers: list[Answer]
     ) -> Script:
-        script = self._scripts.get(key)
-        if script is None:
-            arguments = self.formulas, self.hypers, mode, self._rate_metrics, given, answers
-            script = self._scripts[key] = Script(Recording(self.layout, *arguments), len(answers))
-        return script
+        if key not in self._scripts:
+            recording = Recording(
+                self.layout, self.formulas, self.hypers, mode, self._rate_metrics, given, answers
+            )
+            self._scripts[key] = Script(recording, len(answers))
+        return self._scripts[key]
+
+
+def _weights_in(places: Places, bundles: Sequence[Bundle]) -> list[Tensor]:
+    return [place[0] for bundle in bundles for place in places[bundle] if place is not None]

@@ -16,6 +16,7 @@ from .layout import Layout
 from .presence import Presence
 from .sparse_step import SparseStep
 from .storage import Storage, in_memory
+from .strides import require_memory
 
 # Steps in the backward pass go through many presences in turn, and a mixture of experts has a new
 # one at each step. Together they may have flags for so many leaves.
@@ -86,4 +87,6 @@ def _readable(grad: Tensor, name: str, param: Tensor, storage: Storage) -> Tenso
             "which is not the parameter's. Clear it after resizing a parameter."
         )
     grad = in_memory(grad.detach() if grad.requires_grad else grad)
+    if type(grad) is Tensor:
+        require_memory(grad, f"the gradient of {name!r}")
     return grad.clone() if grad in storage.written else grad

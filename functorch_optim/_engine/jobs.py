@@ -1,6 +1,7 @@
 """The scalar side of a pass: from waiting stages to kernels and tables, and from terms to sums."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,12 +13,15 @@ from .._plan.stage import Stage
 from .._precision.random_bits import RANDOM_KEY
 from .._rule.numerics import scalar_dtype, working_dtype
 from .._step.program import StageInputs
+from .._tracing.tracer import Tracer
 from .backends.sections import Path, kernel_for
 from .bundles import Bundle
 from .distributed.sharding import add_across_ranks
-from .kernel import STATE, UPDATE, Kernel, KernelSpec, Output
+from .flags import conditions_of, without
+from .kernel import Kernel
 from .layout import Layout
 from .leaf_sums import leaf_sums
+from .pieces import STATE, UPDATE, KernelSpec, KernelStage, Output
 
 
 class Mode(NamedTuple):
@@ -49,83 +53,151 @@ class Job:
 Jobs: TypeAlias = Sequence[tuple[Job, Tensor]]  # Each job comes with its table.
 
 
+class Waiting(NamedTuple):
+    """A stage that is yet to update a bundle, or to measure it."""
+
+    inputs: StageInputs
+    measures: bool = False
+
+
+class _Columns:
+    """The scalars and the flags that go into one job's table."""
+
+    def __init__(self, needless: Tensor | None) -> None:
+        """The `needless` flag is true of every piece that the job gets."""
+        self.tensors: list[Tensor] = []
+        self._needless = needless
+        self._of_flags: dict[Tensor, int] = {}
+
+    def add(self, scalar: Tensor) -> int:
+        self.tensors.append(scalar)
+        return len(self.tensors) - 1
+
+    def of_flag(self, flag: Tensor | None) -> int | None:
+        if flag is None or flag is self._needless:
+            return None
+        if flag not in self._of_flags:
+            self._of_flags[flag] = self.add(flag)
+        return self._of_flags[flag]
+
+
 class JobMaker:
     """Makes the jobs of one step, each with its table of scalars. It touches no leaf."""
 
-    def __init__(self, layout: Layout, mode: Mode, has_grad: Tensor | None) -> None:
-        self._layout, self._mode, self._has_grad = layout, mode, has_grad
+    def __init__(self, layout: Layout, mode: Mode, has_grad: Tensor | None, tracer: Tracer) -> None:
+        self._layout = layout
+        self._mode = mode
+        self._has_grad = has_grad
+        self._tracer = tracer
         self._tables: dict[Hashable, Tensor] = {}
         self.columns: dict[Job, list[Tensor]] = {}
+        # For a job whose fused kernel is behind a gate, this is 1 if that gate is closed.
+        self.is_closed: dict[Job, Tensor] = {}
 
     def job(
         self,
         bundle: Bundle,
-        waiting: Sequence[StageInputs],
+        waiting: Sequence[Waiting],
         returns: frozenset[Output],
         writes: frozenset[Output],
     ) -> tuple[Job, Tensor]:
         """The job that takes a bundle through these stages."""
-        layout, mode = self._layout, self._mode
-        ends_fused = "param" in writes and bundle in mode.torch_fused
-        if ends_fused:
-            positions = layout.torch_fused[bundle].positions
-            others = [own for own in waiting if own.stage.position not in positions]
-            # A later stage on other leaves may have ended the wait of some of those stages.
-            if ends_fused := len(others) + len(positions) == len(waiting):
-                waiting, returns, writes = others, UPDATE, STATE
+        layout = self._layout
+        fused = self._fused_stages(bundle, waiting) if "param" in writes else []
+        gates: list[Tensor] = []
+        if fused:
+            conditions = conditions_of(fused[-1].inputs.on, self._tracer)
+            gates = [flag for flag in conditions if not flag.ndim]
+            waiting = [entry for entry in waiting if not any(entry is last for last in fused)]
+            if gates and all(_has_graph(bundle, entry) for entry in waiting):
+                waiting = [self._without_mask(entry, conditions) for entry in waiting]
+            returns = UPDATE
+            writes = STATE
         # A large leaf without a gradient is left out of the call.
         leaves_out = not (bundle.packed or layout.plan.runs_without_grads)
-        columns: list[Tensor] = []
-        flags: dict[Tensor, int] = {}
-
-        def column_of(flag: Tensor | None) -> int | None:
-            # Compiled code keeps the flag, so that a missing gradient compiles nothing new.
-            if flag is None or (leaves_out and not layout.compiled and flag is self._has_grad):
-                return None
-            if flag not in flags:
-                flags[flag] = len(columns)
-                columns.append(flag)
-            return flags[flag]
-
-        stages = []
-        for i, (stage, values, on, passes) in enumerate(waiting, start=1):
-            own = bundle.stages[stage.position]
-            hook = "measure" if "sums" in returns and i == len(waiting) else "update_leaf"
-            read = [
-                n for n in values if (own.draws if n == RANDOM_KEY else own.formula.reads(hook, n))
-            ]
-            places = tuple([(name, len(columns) + j) for j, name in enumerate(read)])
-            columns += [values[name] for name in read]
-            surely_on = leaves_out and on is self._has_grad and own.format is not None
-            own = own._replace(columns=places, on=column_of(on), passes=column_of(passes))
-            stages.append(own._replace(surely_on=surely_on))
-        is_moved = mode.from_saved and not bundle.packed and bundle in layout.perturbed()
+        # Compiled code keeps the flag, so that a missing gradient compiles nothing new.
+        keeps_flag = self._is_compiled(bundle) or not leaves_out
+        columns = _Columns(None if keeps_flag else self._has_grad)
+        stages = [self._kernel_stage(bundle, entry, columns, leaves_out) for entry in waiting]
+        is_moved = self._mode.from_saved and not bundle.packed and bundle in layout.perturbed()
         has_target = is_moved and "param" in writes
         spec = KernelSpec(
             tuple(stages), returns, writes, bundle.packed, bundle.sums_by_row, has_target
         )
-        job, table = Job(bundle, spec, ends_fused), self._table(bundle, columns)
-        self.columns[job] = columns
+        job = Job(bundle, spec, bool(fused))
+        self.columns[job] = columns.tensors
+        if gates:
+            is_open = functools.reduce(torch.bitwise_and, gates)
+            self.is_closed[job] = (~is_open).to(bundle.signature.device, torch.float32)
+        table = self._table(bundle, columns.tensors)
         return job, table if bundle.table_rows is None else table[bundle.table_rows]
+
+    def _is_compiled(self, bundle: Bundle) -> bool:
+        return self._layout.compiled and not bundle.signature.native
+
+    def _fused_stages(self, bundle: Bundle, waiting: Sequence[Waiting]) -> list[Waiting]:
+        """The last stages, if torch's kernel is to run them."""
+        if bundle not in self._mode.torch_fused:
+            return []
+        positions = self._layout.torch_fused[bundle].positions
+        fused = [entry for entry in waiting if entry.inputs.stage.position in positions]
+        # A later stage on other leaves may have ended the wait of some of those stages.
+        return fused if len(fused) == len(positions) else []
+
+    def _without_mask(self, entry: Waiting, conditions: list[Tensor]) -> Waiting:
+        """An update need not be zeroed where the fused kernel ignores it anyway."""
+        if without(conditions_of(entry.inputs.passes, self._tracer), conditions):
+            return entry
+        return entry._replace(inputs=entry.inputs._replace(passes=None))
+
+    def _kernel_stage(
+        self, bundle: Bundle, entry: Waiting, columns: _Columns, leaves_out: bool
+    ) -> KernelStage:
+        stage, values, on, passes = entry.inputs
+        template = bundle.stages[stage.position]
+        hook = "measure" if entry.measures else "update_leaf"
+        places = []
+        for name, scalar in values.items():
+            if template.draws if name == RANDOM_KEY else template.formula.reads(hook, name):
+                places.append((name, columns.add(scalar)))
+        return template._replace(
+            columns=tuple(places),
+            on=columns.of_flag(on),
+            passes=columns.of_flag(passes),
+            measures=entry.measures,
+            surely_on=leaves_out and on is self._has_grad and template.format is not None,
+        )
 
     def _table(self, bundle: Bundle, columns: list[Tensor]) -> Tensor:
         """One row a leaf. Uncompiled, it is a single row if that serves all leaves."""
-        plan, compiled, signature = self._layout.plan, self._layout.compiled, bundle.signature
-        count, dtype = len(plan.leaves.names), working_dtype(signature.dtype)
-        key = dtype, signature.device, *map(id, columns)  # Bundles with the same scalars share it.
-        if key not in self._tables and not (columns or compiled):
+        plan = self._layout.plan
+        signature = bundle.signature
+        compiled = self._is_compiled(bundle)
+        dtype = working_dtype(signature.dtype)
+        # Bundles with the same scalars share it.
+        key = dtype, signature.device, compiled, *map(id, columns)
+        if key in self._tables:
+            return self._tables[key]
+        if not (columns or compiled):
             with outside_transforms():  # As a constant of the graph, it costs a step nothing.
                 self._tables[key] = torch.zeros(1, dtype=dtype, device=signature.device)
-        if key not in self._tables:
-            columns = columns or [torch.zeros((), dtype=dtype, device=plan.device)]
-            if compiled and not signature.on_cpu:  # Inductor would copy unaligned rows.
-                columns = columns + columns[:1] * (-len(columns) % 4)
-            if compiled or any(column.ndim for column in columns):
-                table = torch.stack([c if c.ndim else c.expand(count) for c in columns], 1)
-            else:
-                table = torch.stack(columns) if columns[1:] else columns[0].view(1)
-            self._tables[key] = table.to(signature.device, dtype)
+            return self._tables[key]
+        columns = columns or [torch.zeros((), dtype=dtype, device=plan.device)]
+        if compiled and not signature.on_cpu:  # Inductor would copy unaligned rows.
+            columns = columns + columns[:1] * (-len(columns) % 4)
+        if compiled or any(column.ndim for column in columns):
+            count = len(plan.leaves.names)
+            table = torch.stack([x if x.ndim else x.expand(count) for x in columns], 1)
+        else:
+            table = torch.stack(columns) if len(columns) > 1 else columns[0].view(1)
+        self._tables[key] = table.to(signature.device, dtype)
         return self._tables[key]
+
+
+def _has_graph(bundle: Bundle, entry: Waiting) -> bool:
+    """Python might raise on the values of a step that is skipped."""
+    formula = bundle.stages[entry.inputs.stage.position].formula
+    return formula.is_elementwise and not formula.needs_python
 
 
 def sums_of(layout: Layout, stage: Stage, partials: Sequence[Tensor]) -> Tensor:

@@ -3,41 +3,35 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._rule.numerics import working_dtype
 from .._tracing.formula import Formula, Way
-from .._trees.shards import Sharding, first_position, sharding_of
+from .._trees.shards import Sharding, first_position
+from .backends.foreach import needs_launch_a_leaf
 from .backends.torch_fused import Counts, FusedStages, TorchFused, fused_stages
-from .blocks import ROW, Block, Pack, Signature, Single, Slicing
-from .bundles import Bundle
+from .blocks import ROW, Signature
+from .bundles import Block, Bundle
 from .compiler import loops_a_launch
 from .distributed.owners import Dealer, Ranks
-from .kernel import SCRATCH_PREFIX, KernelStage
 from .leaf_sums import gathers
+from .packs import Pack
+from .signatures import leaves_by_signature
+from .singles import Single, Slicing
 from .strides import is_dense
 
-# Below these sizes, copying a leaf into a pack and back costs less than a call of its own.
-PACK_BELOW = 1 << 15
-PACK_BELOW_ON_GPU = 1 << 17
-# A fused kernel of torch's takes many leaves in a call, so a CPU packs them only if there are more.
-FEW_SMALL_LEAVES = 8
-# Without compilation each operation makes a temporary, which should stay in the CPU's cache.
+# Below this size, copying a leaf into a pack and back costs less than a launch of its own.
+PACK_BELOW = 1 << 17
+# Each of torch's operations makes a temporary, which should stay in a CPU's cache.
 EAGER_SLICE = 1 << 18
-TORCH_FUSED_SLICE = 1 << 20  # The stages before such a kernel mostly make only one.
 STACK_ON_CPU = 1 << 20  # The most values in a stack of whole leaves.
 # On a GPU a batch only bounds the temporaries. The tree makes so many, within these limits.
 BATCHES_ON_GPU = 16
 SMALLEST_BATCH, LARGEST_BATCH = 1 << 21, 1 << 27
 # A compiled kernel makes no temporaries. This keeps its indices within 32 bits.
 COMPILED_SLICE = 1 << 30
-# One that writes int8 state does make some, because a block's scale needs all of its new values.
-INT8_SLICE_A_THREAD = 1 << 17
 COMPILED_PACK = 1 << 22
 # How many large leaves a compiled call takes. The time to compile it grows with this.
-LEAVES_A_CALL = 8
 LEAVES_A_LAUNCH = 12
 SLOWER_WITH_DRAWS = 4  # Code that rounds at random is about so many times longer.
 # In rows of this length, Triton knows that 16-byte accesses stay within a leaf.
@@ -45,9 +39,6 @@ GPU_ROW = 128
 # A flat leaf is summed by only 16 thread blocks. From this size on, other rows are worth a kernel.
 OTHER_ROWS_FROM = 1 << 20
 _OTHER_ROWS = 32, 16, *range(GPU_ROW - 1, 16, -1)
-# A tree this small is compiled into one graph, because calls would cost more than the work.
-ONE_GRAPH_BLOCKS = 6
-ONE_GRAPH_VALUES = 1 << 21
 # A trial keeps its updates and its new state until the step ends, so it takes only so many values.
 TRIAL_VALUES = 1 << 22
 
@@ -80,7 +71,7 @@ class Layout(NamedTuple):
     in_order: bool  # Whether some rule's result depends on the order of its calls.
     trial: Trial
     is_elementwise: bool
-    fits_one_graph: bool
+    is_all_native: bool
     pipeline: object  # The process group over which each sum of the whole tree is added up.
 
     @property
@@ -99,18 +90,19 @@ def make_layout(
     ranks: Ranks,
 ) -> Layout:
     """`shards` are the parameters, or this rank's shards. Each stage's variant has a formula."""
-    by_signature = _by_signature(plan, formulas, ranks.replicas is not None)
+    by_signature = leaves_by_signature(plan, formulas, ranks.replicas is not None, compiled)
+    compiled = compiled and not all(signature.native for signature in by_signature)
     total = sum(shards[i].numel() for leaves in by_signature.values() for i in leaves)
     on_gpu = min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
     bundles, torch_fused, counts, dealer = [], {}, Counts(), Dealer(plan, ranks)
     for signature, leaves in by_signature.items():
         fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
-        size = _batch_size(signature, compiled, fused) if signature.on_cpu else on_gpu
-        blocks = _blocks(
-            plan, signature, leaves, shards, _Sizing(compiled, size, fused is not None)
-        )
-        for own in _bundled(plan, blocks, shards, compiled, fused is not None):
-            bundles.append(bundle := _bundle(own, shards, size, dealer))
+        on_cpu = STACK_ON_CPU if signature.goes_by_shape else EAGER_SLICE
+        size = on_cpu if signature.on_cpu else on_gpu
+        sizing = _Sizing(compiled and not signature.native, size, fused)
+        blocks = _blocks(plan, signature, leaves, shards, sizing)
+        for alike in _bundled(plan, blocks, shards, sizing):
+            bundles.append(bundle := _bundle(alike, shards, size, dealer))
             # torch's kernels go through the memory of all their operands in one order.
             in_one_order = bundle.slicing or all(shards[i].is_contiguous() for i in bundle.leaves)
             if fused is not None and in_one_order and bundle.is_plain and not bundle.packed:
@@ -130,8 +122,6 @@ def make_layout(
             runs = [run for bundle in measured for block in bundle.blocks for run in block.runs]
             by_leaf[position, sharding] = gathers(runs, len(shards), plan.device)
     blocks = [block for bundle in bundles for block in bundle.blocks]
-    is_alone = shardings == [None] and ranks.replicas is None and ranks.pipeline is None
-    fits_one_graph = compiled and is_alone and total <= ONE_GRAPH_VALUES and not plan.plain
     return Layout(
         plan.without_tensors(),
         compiled,
@@ -147,7 +137,7 @@ def make_layout(
         any(signature.in_order for signature in by_signature),
         _trial(plan, bundles),
         all(signature.is_elementwise for signature in by_signature),
-        fits_one_graph and _are_few(blocks),
+        all(signature.is_all_native for signature in by_signature),
         ranks.pipeline,
     )
 
@@ -168,83 +158,12 @@ def _trial(plan: Plan, bundles: Sequence[Bundle]) -> Trial:
     return Trial(max(positions, default=None), chosen)
 
 
-def _by_signature(
-    plan: Plan, formulas: Sequence[Sequence[Formula]], has_replicas: bool
-) -> dict[Signature, list[int]]:
-    """The leaves of each signature, in the order of the first ones."""
-    by_signature: dict[Signature, list[int]] = {}
-    by_form: dict[Hashable, list[int]] = {}
-    for i, param in enumerate(plan.leaves.tensors):
-        if not plan.frozen[i]:
-            route = plan.route(i)
-            variants = [(s.position, s.variant.get(i, 0), plan.kept(s, i).format) for s in route]
-            form = tuple(variants), param.shape, param.dtype, param.device, sharding_of(param)
-            if form not in by_form:
-                signature = _signature(plan, formulas, i, has_replicas)
-                by_form[form] = by_signature.setdefault(signature, [])
-            by_form[form].append(i)
-    return by_signature
-
-
-def _signature(
-    plan: Plan, formulas: Sequence[Sequence[Formula]], leaf: int, has_replicas: bool
-) -> Signature:
-    param, route = plan.leaves.tensors[leaf], plan.route(leaf)
-    sharding, stages, dtypes = sharding_of(param), list[KernelStage](), dict[str, torch.dtype]()
-    fits_packs = []  # For each stage that needs whole leaves: whether views of a pack will do.
-    for stage in route:
-        seen, stored, stored_as = plan.kept(stage, leaf)
-        of_rule = formulas[stage.position][stage.variant.get(leaf, 0)]
-        formula = of_rule.for_leaf(param, seen)
-        held = seen if stored_as is None else stored  # Complex state is held as pairs of reals.
-        state = {name: stage.prefix + name for name in held}
-        dtypes |= {state[name]: spec.dtype for name, spec in held.items()}
-        for name in stage.rule.scratch_keys:
-            state[name] = SCRATCH_PREFIX + name
-            dtypes[state[name]] = working_dtype(param.dtype)
-        own = KernelStage(
-            formula,
-            tuple(state.items()),
-            stored_as,
-            plan.residual_key(stage, leaf, param.dtype) if formula.reads_param else None,
-            plan.anchor_keys(stage, leaf, param.dtype),
-            stage.remembers,
-            stage.recalls,
-            not formula.is_elementwise if sharding else has_replicas and formula.way is Way.WHOLE,
-        )
-        # After an earlier gather, the first half would run on whole leaves too.
-        is_first = own.needs_gather and not any(earlier.needs_gather for earlier in stages)
-        if is_first and formula.way is Way.WHOLE and not own.anchors:
-            halves = of_rule.halves(param, seen)
-            if halves and (stored_as is None or halves.first_keys.issuperset(stored_as.keys)):
-                own = own._replace(halves=halves)
-        stages.append(own)
-        if not formula.is_elementwise:
-            by_itself = formula.way is Way.IN_ORDER or formula.is_stacked or own.needs_gather
-            alike = param.numel() > 0 and all(spec.shape == param.shape for spec in seen.values())
-            fits_packs.append(alike and not (by_itself or own.draws))
-    packable = not fits_packs or (all(fits_packs) and len(fits_packs) < len(stages))
-    positions, state_dtypes = tuple([stage.position for stage in route]), tuple(dtypes.items())
-    return Signature(
-        positions, tuple(stages), state_dtypes, packable, param.dtype, param.device, sharding
-    )
-
-
-def _batch_size(signature: Signature, compiled: bool, fused: FusedStages | None) -> int:
-    """The most elements for a call on a CPU that makes temporaries."""
-    if signature.goes_by_shape:
-        return STACK_ON_CPU
-    if compiled and signature.scales:
-        return INT8_SLICE_A_THREAD * torch.get_num_threads()
-    return EAGER_SLICE if fused is None else TORCH_FUSED_SLICE
-
-
 class _Sizing(NamedTuple):
     """What decides the size of a signature's pieces."""
 
     compiled: bool
     batch_size: int
-    ends_fused: bool  # Whether one of torch's kernels may take the last stages.
+    fused: FusedStages | None  # The last stages, if one of torch's kernels may take them.
 
 
 def _blocks(
@@ -254,19 +173,17 @@ def _blocks(
     if signature.goes_by_shape:  # The largest come first, in one order on all ranks.
         leaves = sorted(leaves, key=lambda i: (-params[i].numel(), params[i].shape))
     firsts: Mapping[int, int] = {i: first_position(params[i]) for i in leaves if signature.draws}
-    below = PACK_BELOW if signature.on_cpu else PACK_BELOW_ON_GPU
-    few = sum(shards[i].numel() < below for i in leaves) <= FEW_SMALL_LEAVES
-    if not signature.packable or (sizing.ends_fused and (few or not signature.on_cpu)):
-        below = 0
+    below = PACK_BELOW if _gains_by_packs(plan, signature, sizing.fused) else 0
     singles: list[Block] = []
     packs: list[list[int]] = []
-    pack_size = EAGER_SLICE if signature.on_cpu else sizing.batch_size
-    filled = pack_size = COMPILED_PACK if sizing.compiled else pack_size
+    pack_size = COMPILED_PACK if sizing.compiled else sizing.batch_size
+    filled = pack_size
     is_elementwise = signature.is_elementwise
     for i in leaves:
         size = shards[i].numel()
-        if size >= below and (is_dense(shards[i]) or not is_elementwise):
-            slicing = _slicing(signature, shards[i], sizing) if is_elementwise else None
+        may_be_sliced = is_elementwise and is_dense(shards[i])
+        if size >= below and (may_be_sliced or signature.native or not is_elementwise):
+            slicing = _slicing(signature, shards[i], sizing) if may_be_sliced else None
             singles.append(Single(signature, i, shards[i], slicing, firsts.get(i, 0)))
             continue
         if filled >= pack_size:
@@ -276,14 +193,31 @@ def _blocks(
     return singles + [Pack(signature, own, shards, firsts) for own in packs]
 
 
+def _gains_by_packs(plan: Plan, signature: Signature, fused: FusedStages | None) -> bool:
+    """A fused kernel takes many leaves in a launch by itself, but the stages before it may not."""
+    if not signature.packable:
+        return False
+    if fused is None:
+        return True
+    for position, stage in zip(signature.positions, signature.stages, strict=True):
+        if position in fused.positions or not stage.formula.is_elementwise:
+            continue
+        selects_state = stage.state and plan.stages[position].inside is not None
+        if selects_state or needs_launch_a_leaf(stage.formula):
+            return True
+    return False
+
+
 def _slicing(signature: Signature, shard: Tensor, sizing: _Sizing) -> Slicing | None:
     if signature.draws and not shard.is_contiguous():  # Its memory is not in the flattened order.
         return None
-    if signature.scales or (signature.draws and signature.on_cpu and not sizing.compiled):
+    if signature.is_all_native:
+        return None
+    if signature.scales and not signature.native:
         return Slicing(sizing.batch_size, ROW, False)
     if not sizing.compiled:
         return Slicing(sizing.batch_size, None, False)
-    return Slicing(COMPILED_SLICE, 1 if signature.on_cpu else _row_on_gpu(shard.numel()), True)
+    return Slicing(COMPILED_SLICE, _row_on_gpu(shard.numel()), True)
 
 
 def _row_on_gpu(size: int) -> int:
@@ -293,7 +227,7 @@ def _row_on_gpu(size: int) -> int:
 
 
 def _bundled(
-    plan: Plan, blocks: Sequence[Block], shards: Sequence[Tensor], compiled: bool, ends_fused: bool
+    plan: Plan, blocks: Sequence[Block], shards: Sequence[Tensor], sizing: _Sizing
 ) -> list[list[Block]]:
     """One signature's blocks, divided into bundles."""
     bundles: dict[Hashable, list[Block]] = {}
@@ -304,9 +238,11 @@ def _bundled(
         if in_order:  # Each leaf is alone, so that it can take its turn.
             key = leaf
         elif goes_by_shape:  # The key must not differ between ranks.
-            key = plan.table.rows_of(plan.route(leaf), leaf) if ends_fused else None
+            key = plan.table.rows_of(plan.route(leaf), leaf) if sizing.fused else None
+        elif block.signature.is_all_native:
+            key = _is_flat(block, shards), _is_plain(shards[leaf])
         elif isinstance(block, Single):  # Uncompiled, a call's leaves have equal hyperparameters.
-            rows = None if compiled else plan.table.rows_of(plan.route(leaf), leaf)
+            rows = None if sizing.compiled else plan.table.rows_of(plan.route(leaf), leaf)
             key = block.slicing or shards[leaf].is_contiguous(), rows
         bundles.setdefault(key, []).append(block)
     return list(bundles.values())
@@ -318,18 +254,20 @@ def _bundle(
     first, leaves = blocks[0], [leaf for block in blocks for leaf in block.leaves]
     signature, width = first.signature, 0
     if isinstance(first, Single) and first.slicing is not None and first.slicing.side_by_side:
-        width = LEAVES_A_CALL if signature.on_cpu else min(LEAVES_A_LAUNCH, loops_a_launch())
+        width = min(LEAVES_A_LAUNCH, loops_a_launch())
         width = max(width // SLOWER_WITH_DRAWS, 1) if signature.draws else width
-    plain = (type(shards[i]) is Tensor and not shards[i].is_neg() for i in leaves)
+    is_plain = isinstance(first, Pack) or all(_is_plain(shards[i]) for i in leaves)
+    is_flat = all(_is_flat(block, shards) for block in blocks)
     is_dealt = any(stage.needs_gather for stage in signature.stages)
     deal = dealer.deal(signature, leaves) if is_dealt else None
-    return Bundle(blocks, batch_size, width, isinstance(first, Pack) or all(plain), deal)
+    return Bundle(blocks, batch_size, width, is_plain, is_flat, deal)
 
 
-def _are_few(blocks: Sequence[Block]) -> bool:
-    """Whether these blocks make a graph that compiles quickly, which one that draws does not."""
-    formulas = [stage.formula for block in blocks for stage in block.signature.stages]
-    if any(formula.needs_python or formula.is_stacked for formula in formulas):
-        return False
-    count = sum(1 if block.signature.is_elementwise else len(block.leaves) for block in blocks)
-    return count <= ONE_GRAPH_BLOCKS and not any(block.signature.draws for block in blocks)
+def _is_plain(shard: Tensor) -> bool:
+    return type(shard) is Tensor and not shard.is_neg()
+
+
+def _is_flat(block: Block, shards: Sequence[Tensor]) -> bool:
+    """Random bits and int8 blocks go by the flattened order, so they need a contiguous leaf."""
+    shard = shards[block.leaves[0]]
+    return shard.is_contiguous() if block.signature.draws else is_dense(shard)

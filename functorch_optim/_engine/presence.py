@@ -11,8 +11,8 @@ from .._compat.devices import as_device_tensor
 from .._compat.torch_private import form_check
 from .blocks import Grads
 from .bundles import Bundle
-from .kernel import TARGET, Piece
 from .layout import Layout
+from .pieces import TARGET, Piece
 
 Place: TypeAlias = tuple[Any, ...]  # The fields of a `Piece` after its gradient.
 Places: TypeAlias = Mapping[Bundle, Sequence[Place | None]]  # `None` is a piece that is left out.
@@ -36,20 +36,16 @@ class Presence:
         plan, taken = layout.plan, trainable if only is None else only
         self._layout, self.complete = layout, present == trainable
         self.stepped = taken if plan.runs_without_grads else present
-        # In one graph, a leaf without a gradient runs on zeros, which a whole-leaf hook may refuse.
-        self.one_graph = (
-            layout.fits_one_graph and not sparse and (self.complete or layout.is_elementwise)
-        )
         self.zeroed: list[int] = []
-        if not self.complete and (self.one_graph or plan.runs_without_grads):
+        if not self.complete and plan.runs_without_grads:
             # A pack zeroes its own rows, but plain functions need a tensor for each leaf.
             leaves = range(len(present)) if plan.plain else layout.singles
             lacking = [i for i in leaves if not present[i] and i not in sparse]
-            self.zeroed = [i for i in lacking if taken[i] or self.one_graph]
+            self.zeroed = [i for i in lacking if taken[i]]
         zeroed = set(self.zeroed)
         self.large = [i for i in layout.singles if present[i] or i in zeroed]
         self.packs = layout.packs  # Those that take part.
-        if only is not None and not self.one_graph:
+        if only is not None:
             self.packs = [pack for pack in layout.packs if any(only[i] for i in pack.leaves)]
 
         def uploaded(flags: Sequence[bool]) -> Tensor:
@@ -131,5 +127,7 @@ def _slices(bundle: Bundle, grads: Grads) -> list[Tensor]:
 
 def _is_reshaped(grad: Tensor, piece: Tensor) -> bool:
     """Whether the piece has all of the gradient's elements in their order, in the same memory."""
+    if piece is grad:
+        return True
     is_view = piece.untyped_storage() is grad.untyped_storage() and piece.numel() == grad.numel()
     return is_view and grad.is_contiguous() and piece.is_contiguous()

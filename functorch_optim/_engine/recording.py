@@ -4,6 +4,7 @@ The scalar work goes into one FX graph. Whatever a pass finds is a further input
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ from torch.fx.node import map_aggregate
 
 from .._plan.stage import Stage
 from .._plan.table import Values
+from .._rule.roles import Gate
 from .._step.program import Inputs, Outcome, StageInputs, run
 from .._tracing.formula import Formula, Way
 from .._tracing.graph_analysis import why_not_elementwise
@@ -21,9 +23,10 @@ from .._tracing.overhead import WITHOUT_NUMBERS
 from .._tracing.tracer import Tracer, descendants, in_isolation
 from .bundles import Bundle
 from .hypers import HyperVector
-from .jobs import JobMaker, Jobs, Mode, as_rows, sums_of
-from .kernel import NOTHING, PARAM, SCRATCH, STATE, SUMS, UPDATE, Output
+from .jobs import JobMaker, Jobs, Mode, Waiting, as_rows, sums_of
+from .known_norm import KnownNorm, formulas_of, measures_norm, place_of_norm
 from .layout import Layout
+from .pieces import NOTHING, PARAM, SCRATCH, STATE, SUMS, UPDATE, Output
 from .worker import Worker
 
 Answer: TypeAlias = Mapping[Any, Tensor]  # What a pass hands back to the scalar work.
@@ -73,6 +76,13 @@ class Pass(NamedTuple):
     answer: Mapping[Any, Node] | None
 
 
+class _Watching(NamedTuple):
+    """A stage whose sums no update depends on. The pass that writes takes them along the way."""
+
+    inputs: StageInputs
+    partials: Mapping[Bundle, Tensor]  # These are inputs of the graph, which that pass fills.
+
+
 class _Unforeseeable(BaseException):
     """Ends a recording at a pass of whose answer nothing is known."""
 
@@ -99,11 +109,13 @@ class Recording:
         self._layout, self._formulas, self._mode, self._answers = layout, formulas, mode, answers
         self.tracer, self.passes = Tracer({} if layout.compiled else WITHOUT_NUMBERS), list[Pass]()
         self.on_cpu = all(bundle.signature.on_cpu for bundle in layout.bundles)
+        self._stages = layout.plan.first_pass if mode.perturbs else layout.plan.main_pass
         self.report: Any = None  # With nodes for tensors, if the recording reaches the end.
         self._applied: dict[int, StageInputs] = {}  # By position.
         self._done: dict[Bundle, set[int]] = {bundle: set() for bundle in layout.bundles}
         self._for_rows: list[tuple[Any, ...]] = []  # The stages that sparse leaves have not taken.
-        self._measured: dict[int, Sequence[Tensor]] = {}
+        self._known_norm: KnownNorm | None = None
+        self._watching: dict[int, _Watching] = {}  # By position.
         # These may differ between leaves that have equal hyperparameters.
         self._by_leaf: list[Tensor] = []
         self._masked: dict[Tensor | None, Tensor] = {}
@@ -112,12 +124,13 @@ class Recording:
             self.inputs = self.tracer.nodes_of(given.flat())
             self.has_grad = self.tracer.nodes_of(given.has_grad)
             self._by_leaf += [tensor for tensor in given.flat()[1:] if tensor.ndim]
-            self._jobs = JobMaker(layout, mode, self._dense_only(given.has_grad))
+            self._jobs = JobMaker(layout, mode, self._dense_only(given.has_grad), self.tracer)
             with contextlib.suppress(_Unforeseeable):
                 self.report = self.tracer.nodes_of(self._run(hypers, rate_metrics))
         varying = descendants(self.tracer.graph, self.tracer.nodes_of(self._by_leaf))
         for job, columns in self._jobs.columns.items():
-            has_equal_hypers = not job.bundle.signature.goes_by_shape
+            signature = job.bundle.signature
+            has_equal_hypers = not (signature.goes_by_shape or signature.is_all_native)
             pairs = zip(columns, self.tracer.nodes_of(columns), strict=True)
             job.shared = tuple(
                 [not x.ndim or (has_equal_hypers and n not in varying) for x, n in pairs]
@@ -136,12 +149,10 @@ class Recording:
             only=given.only,
             loss=given.loss,
         )
-        stages = plan.first_pass if perturbs else plan.main_pass
-        scalars, opened, rates = run(plan, stages, inputs, self, rate_metrics)
+        scalars, opened, rates = run(plan, self._stages, inputs, self, rate_metrics)
         self._catch_up_rows()
-        bundles, writes = (layout.perturbed(), SCRATCH) if perturbs else (layout.bundles, STATE)
         counts = [scalars[key] for key, _ in layout.fused_counts if self._mode.torch_fused]
-        self._pass(Worker.finish, self._jobs_for(bundles, NOTHING, PARAM | writes), vector, counts)
+        self._finish(vector, counts)
         if perturbs:
             return Report(Outcome({}, opened, {}), vector, {})
         upcoming = {} if rate_metrics else hypers.upcoming({**given.scalars, **scalars})
@@ -163,6 +174,25 @@ class Recording:
         self.passes.append(Pass(method, nodes, self.tracer.nodes_of(answer)))
         return answer
 
+    def _finish(self, hypers: Tensor, counts: Sequence[Tensor]) -> None:
+        perturbs = self._mode.perturbs
+        writes = PARAM | (SCRATCH if perturbs else STATE)
+        jobs = []
+        answer: dict[tuple[int, int], Tensor] = {}
+        for i, bundle in enumerate(self._layout.perturbed() if perturbs else self._layout.bundles):
+            waiting = []
+            watchers = itertools.count()
+            for position in self._waiting(bundle):
+                if position in self._watching:
+                    inputs, partials = self._watching[position]
+                    waiting.append(Waiting(inputs, measures=True))
+                    answer[i, next(watchers)] = partials[bundle]
+                waiting.append(Waiting(self._applied[position]))
+            jobs.append(self._jobs.job(bundle, waiting, NOTHING, writes))
+        is_closed = [self._jobs.is_closed.get(job) for job, _ in jobs]
+        arguments = self.tracer.nodes_of((jobs, hypers, counts, is_closed))
+        self.passes.append(Pass(Worker.finish, arguments, self.tracer.nodes_of(answer)))
+
     def _waiting(self, bundle: Bundle) -> list[int]:
         """The positions of the stages that the bundle's pieces have yet to go through."""
         return [at for at in bundle.stages if at in self._applied and at not in self._done[bundle]]
@@ -172,10 +202,14 @@ class Recording:
         bundles: Iterable[Bundle],
         returns: frozenset[Output],
         writes: frozenset[Output],
-        *last: StageInputs,
+        *measuring: StageInputs,
     ) -> Jobs:
-        waiting = {b: [*map(self._applied.__getitem__, self._waiting(b)), *last] for b in bundles}
-        return [self._jobs.job(*each, returns, writes) for each in waiting.items()]
+        jobs = []
+        for bundle in bundles:
+            waiting = [Waiting(self._applied[position]) for position in self._waiting(bundle)]
+            waiting += [Waiting(inputs, measures=True) for inputs in measuring]
+            jobs.append(self._jobs.job(bundle, waiting, returns, writes))
+        return jobs
 
     def _advance(self, bundles: Sequence[Bundle], keeps_state: bool) -> None:
         """Replace these bundles' gradients by their updates after the waiting stages."""
@@ -203,66 +237,133 @@ class Recording:
         if inputs.stage.members:
             self._applied[inputs.stage.position] = self._for_dense(inputs)
             self._for_rows += [] if self._given.is_dense is None else [self._for_sparse(inputs)]
+        if self._known_norm is not None and not self._known_norm.survives(inputs):
+            self._known_norm = None
         trial = self._layout.trial
         if inputs.stage.position == trial.position:
             self._advance([bundle for bundle in trial.bundles if self._waiting(bundle)], True)
 
     def measure(self, inputs: StageInputs) -> Sequence[Tensor]:
-        position, dense = inputs.stage.position, self._for_dense(inputs)
+        rule = inputs.stage.rule
         # The ranks of a pipeline must all make the same collectives.
-        in_pipeline = self._layout.pipeline is not None and not inputs.stage.rule.sums_per_leaf
-        sums = None if in_pipeline else self._known_norm(dense)
-        if sums is None:
-            sums = self._measure_dense(dense)
-            if self._given.is_dense is not None:
-                self._catch_up_rows()
-                guess = dict(enumerate(sums))
-                of_rows = self._pass(Worker.measure_rows, self._for_sparse(inputs), guess=guess)
-                sums = [own + of_rows[i] for i, own in enumerate(sums)]
-        if in_pipeline:
-            shares = torch.stack(list(sums))
-            sums = self._pass(Worker.add_over_pipeline, shares, guess={0: shares})[0].unbind()
-        self._measured[position] = sums
-        self._by_leaf += sums if inputs.stage.rule.sums_per_leaf else []
+        if self._layout.pipeline is not None and not rule.sums_per_leaf:
+            shares = torch.stack(list(self._measured(inputs)))
+            self._known_norm = None
+            return self._pass(Worker.add_over_pipeline, shares, guess={0: shares})[0].unbind()
+        squares = None if self._known_norm is None else self._known_norm.squares_for(inputs)
+        if squares is not None:
+            sums: Sequence[Tensor] = [squares]
+        elif self._only_watches(inputs.stage):
+            sums = self._measured_at_the_end(inputs)
+        else:
+            sums = self._measured(inputs)
+        self._by_leaf += sums if rule.sums_per_leaf else []
         return sums
 
-    def _measure_dense(self, inputs: StageInputs) -> Sequence[Tensor]:
-        layout, stage = self._layout, inputs.stage
-        bundles, count = layout.bundles_at[stage.position], len(stage.rule.sums)
-        once = {bundle for bundle in bundles if self._waits_for(bundle, Way.WHOLE)}
-        # The pure update catches up on all leaves here, and random draws must come in its order.
-        once |= {b for b in layout.bundles if layout.in_order and self._waits_for(b, Way.IN_ORDER)}
-        self._advance(list(filter(once.__contains__, layout.bundles)) if once else [], True)
-        jobs = self._jobs_for(bundles, SUMS, NOTHING, inputs)
-        if layout.sharded:  # The graph must hold no collective.
-            by_leaf = [len(layout.plan.frozen)] * stage.rule.sums_per_leaf
-            shape = [count, *by_leaf] if by_leaf or count > 1 else []
-            guess = {0: self._given.hypers.new_zeros(shape)}
-            answer = self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)
-            return as_rows(answer[0])
-        guess = {i: bundle.no_partials(count) for i, bundle in enumerate(bundles)}
-        partials = self._pass(Worker.measure, jobs, guess=guess)
-        return as_rows(sums_of(layout, stage, list(partials.values())))
+    def _measured(self, inputs: StageInputs) -> Sequence[Tensor]:
+        layout = self._layout
+        stage = inputs.stage
+        self._advance_what_runs_once(layout.bundles_at[stage.position])
+        partials = None
+        if layout.sharded:
+            sums = self._measured_on_ranks(inputs)
+        else:
+            partials = self._partial_sums(inputs)
+            sums = as_rows(sums_of(layout, stage, partials))
+        if self._given.is_dense is not None:
+            self._catch_up_rows()
+            guess = dict(enumerate(sums))
+            of_rows = self._pass(Worker.measure_rows, self._for_sparse(inputs), guess=guess)
+            sums = [of_dense + of_rows[i] for i, of_dense in enumerate(sums)]
+            partials = None
+        place = place_of_norm(layout, stage)
+        if place is not None:
+            if partials is not None and len(sums) > 1:
+                partials = [flat.view(len(sums), -1)[place] for flat in partials]
+            self._known_norm = KnownNorm(layout, self.tracer, inputs, sums[place], partials)
+        return sums
 
-    def _known_norm(self, inputs: StageInputs) -> Sequence[Tensor] | None:
-        """The sum of squares, if the stage before has measured it and only rescaled the update."""
-        stage, previous = inputs.stage, next(reversed(self._applied.values()), None)
-        if previous is None or previous.stage.position not in self._measured:
+    def _advance_what_runs_once(self, measured: Sequence[Bundle]) -> None:
+        layout = self._layout
+        once = {bundle for bundle in measured if self._waits_for(bundle, Way.WHOLE)}
+        if layout.in_order:
+            # The pure update catches up on all leaves here, and draws must come in its order.
+            once |= {bundle for bundle in layout.bundles if self._waits_for(bundle, Way.IN_ORDER)}
+        if once:
+            self._advance([bundle for bundle in layout.bundles if bundle in once], True)
+
+    def _measured_on_ranks(self, inputs: StageInputs) -> Sequence[Tensor]:
+        """The pass adds up by itself, because the graph must hold no collective."""
+        stage = inputs.stage
+        bundles = self._layout.bundles_at[stage.position]
+        jobs = self._jobs_for(bundles, SUMS, NOTHING, self._for_dense(inputs))
+        count = len(stage.rule.sums)
+        by_leaf = [len(self._layout.plan.frozen)] if stage.rule.sums_per_leaf else []
+        shape = [count, *by_leaf] if by_leaf or count > 1 else []
+        guess = {0: self._given.hypers.new_zeros(shape)}
+        return as_rows(self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)[0])
+
+    def _partial_sums(self, inputs: StageInputs) -> list[Tensor]:
+        """Those of each bundle. If the next stage will ask for a norm, the pass takes that too."""
+        layout = self._layout
+        bundles = layout.bundles_at[inputs.stage.position]
+        measuring = [self._for_dense(inputs)]
+        following = self._norm_after(inputs.stage)
+        if following is not None:
+            measuring.append(inputs._replace(stage=following, values={}))
+        guess = {}
+        for i, bundle in enumerate(bundles):
+            for k, entry in enumerate(measuring):
+                guess[i, k] = bundle.no_partials(len(entry.stage.rule.sums))
+        jobs = self._jobs_for(bundles, SUMS, NOTHING, *measuring)
+        answer = self._pass(Worker.measure, jobs, guess=guess)
+        if following is not None:
+            ahead = [answer[i, 1] for i in range(len(bundles))]
+            (squares,) = as_rows(sums_of(layout, following, ahead))
+            self._known_norm = KnownNorm(layout, self.tracer, measuring[1], squares, ahead)
+        return [answer[i, 0] for i in range(len(bundles))]
+
+    def _norm_after(self, stage: Stage) -> Stage | None:
+        """The next stage, if that measures the norm of the very updates that this one gets."""
+        layout = self._layout
+        if self._given.is_dense is not None or place_of_norm(layout, stage) is not None:
             return None
-        before, bundles = previous.stage, self._layout.bundles_at[stage.position]
-        if before.members != stage.members or not previous.on is previous.passes is inputs.on:
+        later = [x for x in self._stages if x.position > stage.position]
+        following = next((x for x in later if x.position not in layout.plan.idle), None)
+        if following is None or following.plain is not None or following.members != stage.members:
             return None
-        first, second = (
-            {b.stages[own.position].formula for b in bundles} for own in (before, stage)
+        changes_nothing = all(formula.changes_nothing for formula in formulas_of(layout, stage))
+        draws = following.position in layout.plan.drawing
+        return (
+            following
+            if changes_nothing and measures_norm(layout, following) and not draws
+            else None
         )
-        names = {formula.factor for formula in first}
-        name, (squares, *_) = names.pop(), self._measured[before.position]
-        if names or name not in previous.values or stage.rule.sums_per_leaf or squares.ndim:
-            return None
-        factor = previous.values[name]
-        if factor.ndim or not all(formula.measures_norm for formula in first | second):
-            return None
-        return [torch.where(factor == 0, 0.0, squares) * factor * factor]  # An overflow clips to 0.
+
+    def _only_watches(self, stage: Stage) -> bool:
+        """Whether the stage's sums reach only its scalar state, and can wait for the last pass."""
+        layout = self._layout
+        is_alone = not layout.sharded and self._given.is_dense is None
+        ends_in_one_pass = layout.is_elementwise and not (layout.plan.plain or self._mode.perturbs)
+        if not (is_alone and ends_in_one_pass):
+            return False
+        if isinstance(stage.rule, Gate) or not stage.rule.needs_grad or stage.has_rate:
+            return False
+        if self._formulas[stage.position][0].why_scalars_need_python():
+            return False
+        if any(bundle in self._mode.torch_fused for bundle in layout.bundles_at[stage.position]):
+            return False
+        return all(formula.updates_without_scalars for formula in formulas_of(layout, stage))
+
+    def _measured_at_the_end(self, inputs: StageInputs) -> Sequence[Tensor]:
+        stage = inputs.stage
+        partials = {}
+        for bundle in self._layout.bundles_at[stage.position]:
+            partials[bundle] = self.tracer.input(bundle.no_partials(len(stage.rule.sums)))
+        self._watching[stage.position] = _Watching(
+            inputs._replace(values=dict(inputs.values)), partials
+        )
+        return as_rows(sums_of(self._layout, stage, list(partials.values())))
 
     def call(self, inputs: StageInputs, tree_on: Tensor | None) -> Tensor | None:
         bundles, (stage, values, on, _) = self._layout.bundles, self._for_dense(inputs)
@@ -272,7 +373,7 @@ class Recording:
         if stateful and not self._mode.perturbs:
             self._pass(Worker.write_later, self._jobs_for(stateful, NOTHING, STATE))
         self._advance(bundles, False)
-        self._measured.clear()
+        self._known_norm = None
         arguments = stage.position, dict(values), on, tree_on
         answer = self._pass(Worker.call_plain, *arguments)
         self._by_leaf += answer.values()

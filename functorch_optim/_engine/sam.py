@@ -57,7 +57,7 @@ class Perturbation:
         torch.clear_autocast_cache()  # It holds casts of the old weights.
         self._phase = SamPhase(was_open=report.outcome.opened)
         # Python that is not traced might look at the parameters themselves.
-        only_kernels = not (self.plan.plain or layout.in_order or layout.fits_one_graph)
+        only_kernels = not (self.plan.plain or layout.in_order)
         self.can_fold = only_kernels and bool(layout.singles) and self._are_complete(grads)
         return self._inputs.params
 

@@ -44,7 +44,8 @@ def make_step(tx: GradientTransformation, *, compile: bool = False) -> Step:
 
     Args:
         tx: The transformation.
-        compile: Fuse the whole chain into one loop over memory, with `torch.compile`.
+        compile: Compile the chain with `torch.compile`. That is for a GPU, and for rules that need
+            whole leaves. On a CPU, elementwise rules always run as generated code.
 
     Examples:
         >>> tx, params = fo.sgd(0.5), {"w": torch.ones(2)}

@@ -16,12 +16,13 @@ from .._rule.numerics import initial_scalar, scalar_dtype
 from .._trees.leaves import is_dtensor
 from .._trees.pairs import as_pairs
 from .._trees.shards import as_shard_of, local
-from .blocks import Block, Grads
+from .blocks import Grads
+from .bundles import Block
 from .distributed.owners import Deal
-from .kernel import SCRATCH_PREFIX, Buffers
 from .layout import Layout
+from .pieces import SCRATCH_PREFIX
 from .presence import Presence
-from .strides import standalone
+from .strides import require_memory, standalone
 from .watch import Watch
 
 Item = TypeVar("Item")
@@ -31,6 +32,8 @@ Address: TypeAlias = tuple[int | None, str]  # A leaf, or `None` for the tree, a
 def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
     seen: dict[tuple[torch.device, int], str] = {}
     for name, shard, frozen in zip(plan.leaves.names, shards, plan.frozen, strict=True):
+        if not frozen and type(shard) is Tensor:
+            require_memory(shard, repr(name))
         if frozen or not (shard.numel() and shard.data_ptr()):  # A meta tensor has no memory.
             continue
         if 0 in (strides := shard.stride()) and any(
@@ -61,12 +64,21 @@ class Extents:
         self._starts = [start for start, _ in spans]
         # At each place, this is where the spans end that begin before it.
         self._ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
+        self._outside: list[int] = []  # Gradients mostly come back to the same addresses.
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return self.holds_any([tensor])
+        return self._holds_any([tensor.data_ptr()])
 
     def holds_any(self, tensors: Sequence[Tensor]) -> bool:
         pointers = list(map(Tensor.data_ptr, tensors))
+        if pointers == self._outside:
+            return False
+        if self._holds_any(pointers):
+            return True
+        self._outside = pointers
+        return False
+
+    def _holds_any(self, pointers: Sequence[int]) -> bool:
         places = map(bisect.bisect_right, itertools.repeat(self._starts), pointers)
         return any(map(operator.lt, pointers, map(self._ends.__getitem__, places)))
 
@@ -117,7 +129,6 @@ class Storage:
             block.release()
         self.shards: list[Tensor] = []
         self.presences: dict[Hashable, Presence] = {}  # Their calls point into the memory.
-        self.buffers: Buffers = {}
         self.saved_weights: dict[Tensor, Tensor] = {}  # SAM's copy of each piece.
         self.written = Extents([])  # All that a kernel may write to.
         self.scratch: list[Tensor] = []

@@ -15,6 +15,14 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
+def has_layout_of(like: Tensor, tensor: Tensor) -> bool:
+    """Whether two tensors of one shape have each element at the same offset."""
+    if like.is_contiguous():
+        return tensor.is_contiguous()
+    steps = zip(like.shape, like.stride(), tensor.stride(), strict=True)
+    return all(size == 1 or first == second for size, first, second in steps)
+
+
 def shaped_like(flat: Tensor, like: Tensor) -> Tensor:
     """A view of flat memory with the shape of `like`, and with its order of axes."""
     if like.is_contiguous():
@@ -36,3 +44,11 @@ def standalone(view: Tensor) -> Tensor:
     start = int(view.storage_offset()) * view.element_size()
     storage = view.untyped_storage()[start : start + view.nbytes]
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def require_memory(tensor: Tensor, what: str) -> None:
+    """FSDP and offloading tools shrink a storage to nothing, and leave its tensors in place."""
+    if tensor.numel() and not tensor.is_meta and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(
+            f"The memory of {what} has been freed, so it cannot take part in a step."
+        )

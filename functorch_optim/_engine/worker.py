@@ -1,15 +1,12 @@
 """The memory side of a step: running jobs over its pieces, and calling what must run as Python."""
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._compat.inductor import computed_once
 from .._plan.plain_formats import call_compressed
 from .._plan.table import Values
 from .._rule.rule import call_scalar_hook
@@ -21,17 +18,17 @@ from .._trees.structure import map_tensors
 from .backends.sections import Path
 from .backends.torch_fused import FusedStep
 from .backup import Backup
-from .blocks import Grads
 from .bundles import Bundle
 from .gradients import Loaded
 from .hypers import HyperVector
 from .jobs import Job, Jobs, sums_of
-from .kernel import Buffers, Call, Calls, Piece, Result
+from .kernel import Call, Calls
 from .layout import Layout
+from .pieces import Piece, Result
 from .presence import Places
-from .sparse_step import SparseStep
 
-_SUMS_OF = operator.attrgetter("sums")
+# By the places of a job and of a stage among those that measure in it: the terms of its sums.
+Partials: TypeAlias = dict[tuple[int, int], Tensor]
 
 
 class PlainInputs(NamedTuple):
@@ -43,13 +40,12 @@ class PlainInputs(NamedTuple):
 
 
 class StepContext(NamedTuple):
-    """What only some passes need besides the pieces. A step as one graph has none of those."""
+    """What the passes need besides the pieces."""
 
     loaded: Loaded
     plain: PlainInputs
     hypers: HyperVector
     backup: Backup | None  # Only SAM's first pass has one. It saves the weights there.
-    buffers: Buffers
 
 
 class _PreparedJob(NamedTuple):
@@ -61,11 +57,7 @@ class _PreparedJob(NamedTuple):
 
 
 class Worker:
-    """Holds the pieces of one step. Each public method is a pass, and only `finish` writes.
-
-    A kernel empties the CPU's caches, after which Python is several times slower. So all calls of
-    a pass are made ready first, and then made back to back.
-    """
+    """Holds the pieces of one step. Each public method is a pass, and only `finish` writes."""
 
     def __init__(
         self,
@@ -73,80 +65,94 @@ class Worker:
         fastest: Path,
         places: Places,
         slices: Mapping[Bundle, Sequence[Tensor]],
-        context: Any = None,
+        context: StepContext,
     ) -> None:
         """`slices` are the gradients of the pieces that are not left out."""
-        self.layout, self.fastest = layout, fastest
-        self._places, self._slices = dict(places), dict(slices)
-        self._context: StepContext = context
-        self._grads: Grads = context.loaded.grads if context else []
-        self._sparse: SparseStep | None = context.loaded.sparse if context else None
-        self._buffers: Buffers = context.buffers if context else {}
-        self._prepared: dict[Hashable, Any] = context.loaded.presence.prepared if context else {}
+        self.layout = layout
+        self.fastest = fastest
+        self._places = dict(places)
+        self._slices = dict(slices)
+        self._context = context
+        self._grads = context.loaded.grads
+        self._sparse = context.loaded.sparse
         # A pass has replaced these bundles' gradients, so their calls serve only this step.
         self._advanced: set[Bundle] = set()
         self._state_writes: list[Callable[[], object]] = []  # Of the stages that have run already.
-        self.plain_states: dict[str, Any] = dict(context.plain.states) if context else {}
+        self.plain_states: dict[str, Any] = dict(context.plain.states)
         # These are all scalars of the step, which a CUDA graph would read.
         self.values: list[Mapping[Any, Tensor]] = []
 
     def _pieces(self, bundle: Bundle) -> list[Piece | None]:
         grads = iter(self._slices[bundle])
-        return [place and Piece(next(grads), *place) for place in self._places[bundle]]  # type: ignore[misc]
+        return [
+            None if place is None else Piece(next(grads), *place) for place in self._places[bundle]
+        ]
 
     def _replace_pieces(self, bundle: Bundle, pieces: Sequence[Piece | None]) -> None:
-        self._places[bundle] = [piece and piece[1:] for piece in pieces]
+        self._places[bundle] = [None if piece is None else piece[1:] for piece in pieces]
         self._slices[bundle] = [piece.grad for piece in pieces if piece is not None]
         self._advanced.add(bundle)
 
-    def _calls(
-        self, job: Job, table: Tensor, buffers: Buffers | None
-    ) -> tuple[_PreparedJob, list[Call]]:
-        """The call for each batch of the pieces that are present."""
-        bundle, key = job.bundle, (job, self.fastest, torch.get_num_threads())
-        table = computed_once(table) if self.fastest is Path.ONE_GRAPH else table
-        known = {} if bundle in self._advanced else self._prepared
+    def _prepared(self, job: Job, table: Tensor) -> _PreparedJob:
+        bundle = job.bundle
+        key = job, self.fastest, torch.get_num_threads()
+        known = {} if bundle in self._advanced else self._context.loaded.presence.prepared
         if key not in known:
             kernel = job.kernel(self.fastest)
             batches = kernel.batches(list(filter(None, self._pieces(bundle))))
-            known[key] = _PreparedJob(
-                kernel.prepared(table, batches, buffers),
-                [[piece.param for piece in batch] for batch in batches],
-                [self.layout.torch_fused[bundle].prepared(b) for b in batches if job.ends_fused],
+            weights = [[piece.param for piece in batch] for batch in batches]
+            fused = (
+                list(map(self.layout.torch_fused[bundle].prepared, batches))
+                if job.ends_fused
+                else []
             )
-        prepared = known[key]
-        return prepared, prepared.calls(table, self._slices[bundle])
+            known[key] = _PreparedJob(kernel.prepared(table, batches), weights, fused)
+        prepared: _PreparedJob = known[key]
+        return prepared
 
-    def _results(self, jobs: Jobs, buffers: Buffers | None, order: int = 1) -> list[list[Result]]:
-        """Run the jobs. For each, return the result of each piece that is present."""
-        ready = [self._calls(job, table, buffers)[1] for job, table in jobs]
-        return [
-            list(itertools.chain(*list(map(operator.call, calls[::order]))[::order]))
-            for calls in ready[::order]
-        ][::order]
+    def _calls(self, job: Job, table: Tensor) -> list[Call]:
+        """The call for each batch of the pieces that are present."""
+        return self._prepared(job, table).calls(table, self._slices[job.bundle])
 
-    def measure(self, jobs: Jobs) -> dict[int, Tensor]:
-        """For each job, all partial sums of the first sum, then those of the next."""
-        # Backwards, the pass ends on the memory with which the next one begins.
-        results = self._results(jobs, self._buffers, 1 if self.layout.in_order else -1)
-        return {i: self._joined(job, results[i]) for i, (job, _) in enumerate(jobs)}
+    def _results(self, job: Job, table: Tensor) -> list[Result]:
+        """The result of each piece that is present."""
+        return [result for call in self._calls(job, table) for result in call()]
+
+    def measure(self, jobs: Jobs) -> Partials:
+        partials: Partials = {}
+        for i, (job, table) in enumerate(jobs):
+            partials |= self._partials(i, job, self._results(job, table))
+        return partials
+
+    def _partials(self, place: int, job: Job, results: Sequence[Result]) -> Partials:
+        joined = self._joined(job, results)
+        counts = job.spec.sum_counts
+        if len(counts) == 1:
+            return {(place, 0): joined}
+        terms = len(joined) // job.spec.sum_count
+        by_stage = joined.split_with_sizes([count * terms for count in counts])
+        return {(place, k): part for k, part in enumerate(by_stage)}
 
     def _joined(self, job: Job, results: Sequence[Result]) -> Tensor:
-        bundle, pieces, count = job.bundle, self._places[job.bundle], job.spec.sum_count
+        """All partial sums of the first sum, then those of the next."""
+        bundle = job.bundle
+        count = job.spec.sum_count
         if not results:
             return bundle.no_partials(count)
-        sums = list(map(_SUMS_OF, results))
-        if len(sums) < len(pieces):
-            zeros, found = bundle.no_partials(1), iter(sums)
+        sums = [result.sums for result in results]
+        places = self._places[bundle]
+        if len(sums) < len(places):
+            zeros = bundle.no_partials(1)
             blanks = (
                 zeros.split_with_sizes(bundle.partials) if bundle.sums_by_row else zeros.unbind()
             )
-            pairs = zip(pieces, blanks, strict=True)
-            sums = [[blank] * count if piece is None else next(found) for piece, blank in pairs]
-        terms = list(itertools.chain(*zip(*sums, strict=True)))
+            found = iter(sums)
+            pairs = zip(places, blanks, strict=True)
+            sums = [[blank] * count if place is None else next(found) for place, blank in pairs]
+        terms = [of_piece[k] for k in range(count) for of_piece in sums]
         if not bundle.sums_by_row:
             return torch.stack(terms)
-        return torch.cat(terms) if terms[1:] else terms[0]
+        return torch.cat(terms) if len(terms) > 1 else terms[0]
 
     def measure_on_ranks(self, jobs: Jobs, position: int) -> dict[int, Tensor]:
         partials = list(self.measure(jobs).values())
@@ -160,7 +166,8 @@ class Worker:
 
     def advance(self, jobs: Jobs) -> None:
         """Replace each piece's gradient by its update. New state waits for `finish`."""
-        for (job, _), results in zip(jobs, self._results(jobs, None), strict=True):
+        for job, table in jobs:
+            results = self._results(job, table)
             pieces = self._pieces(job.bundle)
             present = [(i, piece) for i, piece in enumerate(pieces) if piece is not None]
             for (i, piece), result in zip(present, results, strict=True):
@@ -172,29 +179,55 @@ class Worker:
     def write_later(self, jobs: Jobs) -> None:
         """Have `finish` run these jobs on the pieces as they are now."""
         for job, table in jobs:
-            self._state_writes += self._calls(job, table, self._buffers)[1]
+            self._state_writes += self._calls(job, table)
 
-    def finish(self, jobs: Jobs, hypers: Tensor, counts: Sequence[Tensor]) -> None:
-        """Write the state and the weights. `counts` are the new ones, for torch's fused kernels."""
-        calls, context = self._state_writes, self._context
-        if self._sparse is not None and context.backup is None:
+    def finish(
+        self,
+        jobs: Jobs,
+        hypers: Tensor,
+        counts: Sequence[Tensor],
+        is_closed: Sequence[Tensor | None],
+    ) -> Partials:
+        """Write the state and the weights, and return the sums that only metrics read.
+
+        torch's fused kernels need the last two: the new counts, and for each job its gate's answer.
+        """
+        if self._sparse is not None and self._context.backup is None:
             self._sparse.catch_up()  # If a rule raises, nothing has been written yet.
         for buffer, new in zip(self.layout.fused_counts.values(), counts, strict=False):
             buffer.copy_(new)
-        for job, table in jobs:
-            own: list[Any]
-            prepared, own = self._calls(job, table, self._buffers)
-            if job.ends_fused:
-                fused, traced = self.layout.torch_fused[job.bundle], self.fastest is Path.FOREACH
-                keywords = itertools.repeat(fused.keywords(context.hypers, hypers, traced))
-                own = list(map(functools.partial, prepared.fused, keywords, own))
-            if context and context.backup is not None and not job.bundle.packed:
-                # Each batch is saved just in time, so that the kernel finds it in the cache.
-                saves = [functools.partial(context.backup.save, each) for each in prepared.weights]
-                own = list(itertools.chain(*zip(saves, own, strict=True)))
-            calls += own
-        for call in calls:
-            call()
+        # Making a call ready may compile it, which may fail. So all are ready before any writes.
+        ready = []
+        for (job, table), closed in zip(jobs, is_closed, strict=True):
+            ready.append(self._last_calls(job, table, hypers, closed))
+        for write in self._state_writes:
+            write()
+        partials: Partials = {}
+        for i, (job, _) in enumerate(jobs):
+            results = [result for call in ready[i] for result in call() or ()]
+            if job.spec.sum_count:
+                partials |= self._partials(i, job, results)
+        return partials
+
+    def _last_calls(
+        self, job: Job, table: Tensor, hypers: Tensor, is_closed: Tensor | None
+    ) -> list[Callable[[], Any]]:
+        prepared = self._prepared(job, table)
+        calls: list[Callable[[], Any]] = [*prepared.calls(table, self._slices[job.bundle])]
+        if job.ends_fused:
+            fused = self.layout.torch_fused[job.bundle]
+            keywords = fused.keywords(self._context.hypers, hypers, self.fastest is Path.FOREACH)
+            if is_closed is not None:
+                keywords = {**keywords, "found_inf": is_closed}
+            pairs = zip(prepared.fused, calls, strict=True)
+            calls = [functools.partial(step, keywords, call) for step, call in pairs]
+        backup = self._context.backup
+        if backup is None or job.bundle.packed:
+            return calls
+        with_saves: list[Callable[[], Any]] = []
+        for weights, call in zip(prepared.weights, calls, strict=True):
+            with_saves += [functools.partial(backup.save, weights), call]
+        return with_saves
 
     def call_hook(self, position: int, hook: str, values: Values) -> Values:
         return call_scalar_hook(self.layout.plan.stages[position].variants[0], hook, values)

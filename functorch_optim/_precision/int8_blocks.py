@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._compat.inductor import computed_once, in_short_vectors
+from .._compat.inductor import computed_once
 from .._compat.stacks import bitcast
 from .random_bits import BITS
 
@@ -22,7 +22,9 @@ BLOCK = 64
 _FRACTION = 23  # the bits of a float32's mantissa
 _EXPONENT = 0xFF << _FRACTION
 _LAYOUT = _FRACTION - 3  # where a scale keeps the number of its codes' mantissa bits
-_SIGN, _ONE = -(1 << 31), 127 << _FRACTION  # These are a float32's sign bit, and the bits of 1.
+_SIGN = -(1 << 31)
+_SIZE = (1 << 31) - 1  # all bits but the sign
+_ONE = 127 << _FRACTION
 
 
 def scales_shape(shape: torch.Size) -> torch.Size:
@@ -50,21 +52,23 @@ def shaped_like(blocks: Tensor, like: Tensor) -> Tensor:
     return blocks.reshape(-1)[: like.numel()].view(like.shape)
 
 
-# Uncompiled, a `where` for each value costs as much as five other operations. Compiled, so does a
-# bit cast, and an integer's reduction costs more. The two functions below are spelled for both.
+# The bits of floats without a sign are in the order of their values. So the two functions below
+# compare integers, which takes one instruction and needs no care for NaN.
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """The values in float32."""
     header = _bits(scales.reshape(-1, 1))
     mantissa = (header >> _LAYOUT) & 7
-    dropped, last_size = _FRACTION - mantissa, 255 - ((header >> 24) & 128)
-    word = in_blocks(codes).float().int() << dropped  # Inductor widens to int32 one at a time.
-    word = in_short_vectors(word)
-    spread = _floats((word & ((last_size << dropped) | (header & _SIGN))) + _ONE)
+    dropped = _FRACTION - mantissa
+    last_size = 255 - ((header >> 24) & 128)
+    word = in_blocks(codes).int() << dropped
+    spread = (word & (last_size << dropped)) + _ONE
     # Subnormal codes have no leading 1, so this stretches their sizes from [1, 2) to [0, 2).
-    spread = spread + torch.sub(spread.clamp(-2, 2), spread.sign(), alpha=2)
-    return shaped_like(spread * (_floats(header & _EXPONENT) * _power_of_two(mantissa - 1)), codes)
+    stretched = torch.add(scales.new_full((), -2), _floats(spread), alpha=2)
+    signed = _floats(torch.minimum(spread, _bits(stretched)) | (word & (header & _SIGN)))
+    unit = _floats(header & _EXPONENT) * _power_of_two(mantissa - 1)
+    return shaped_like(signed * unit + 0.0, codes)  # The sum makes 0 of -0.
 
 
 def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -76,21 +80,24 @@ def encoded(values: Tensor, random_bits: Tensor | None) -> tuple[Tensor, Tensor]
     rounds up to an infinity again, and leaves its block finite. A block with a NaN does not come
     back finite.
     """
-    blocks = computed_once(in_blocks(values.detach().float()))
-    sizes = blocks.abs().clamp(max=torch.finfo(torch.float32).max)
-    header = computed_once(_header(blocks, sizes))
-    mantissa, unit = (header >> _LAYOUT) & 7, _floats(header & _EXPONENT)
+    raw = _bits(computed_once(in_blocks(values.detach().float())))
+    sizes = raw & _SIZE
+    sizes = sizes - (sizes == _EXPONENT).int()  # The largest float32 lies just below the infinity.
+    header = computed_once(_header(raw, sizes))
+    mantissa = (header >> _LAYOUT) & 7
+    unit = _floats(header & _EXPONENT)
     is_signed = header >> 31  # All of its bits are alike.
     # On this scale the subnormal codes end at 4.
     first_code = _power_of_two(2 - mantissa)
-    spread = sizes * computed_once(first_code / unit)
-    is_kept = sizes > _floats((_bits(unit * 0.5) - 1) & is_signed)
-    spread = torch.maximum(spread, _floats(_bits(first_code) & ~is_signed)) * is_kept.float()
+    spread = _bits(_floats(sizes) * computed_once(first_code / unit))
+    is_kept = sizes > ((_bits(unit * 0.5) - 1) & is_signed)
+    spread = torch.where(is_kept, torch.maximum(spread, _bits(first_code) & ~is_signed), 0)
     # Those codes are evenly spaced, as the floats from 2 to 4 are, whose exponent is 0b10000000.
-    bits = _bits(torch.maximum(spread, torch.add(spread.new_full((), 2), spread, alpha=0.5)))
+    subnormal = torch.add(unit.new_full((), 2), _floats(spread), alpha=0.5)
+    bits = torch.maximum(spread, _bits(subnormal))
     # The code fills the highest byte, and the random bits lie just below it.
     chance = 1 << (BITS - 1) if random_bits is None else in_blocks(random_bits)
-    word = ((bits << (mantissa + 1)) + chance) | (_bits(blocks) & (header & _SIGN))
+    word = ((bits << (mantissa + 1)) + chance) | (raw & (header & _SIGN))
     return shaped_like(word >> BITS, values), _floats(header)
 
 
@@ -106,12 +113,15 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return _floats((exponent + 127) << _FRACTION)
 
 
-def _header(blocks: Tensor, sizes: Tensor) -> Tensor:
-    """The bits of each block's scale."""
-    signed = (blocks.amin(1, keepdim=True) < 0).int()
-    largest, unsigned = sizes.amax(1, keepdim=True), 1 - signed
-    for_zeros = unsigned.float() * torch.finfo(torch.float32).max  # They count only beside a sign.
-    span = largest / torch.addcmul(sizes, (sizes == 0).float(), for_zeros).amin(1, keepdim=True)
+def _header(raw: Tensor, sizes: Tensor) -> Tensor:
+    """The bits of each block's scale, from the bits of its values and of their sizes."""
+    signed = ((raw ^ _SIGN).amax(1, keepdim=True) > 0).int()  # -0 does not count.
+    unsigned = 1 - signed
+    largest = _floats(sizes.amax(1, keepdim=True))
+    # Zeros count only beside a sign. Taking 1 from each size wraps them around to the end.
+    least_positive = (((sizes - 1) & _SIZE).amin(1, keepdim=True) + 1) & _SIZE
+    smallest = _floats(torch.where(signed > 0, sizes.amin(1, keepdim=True), least_positive))
+    span = torch.where(largest == 0, 0.0, largest / smallest)
     without_sign = (span <= 2.0**14).int() + (span <= 2.0**6).int() + (span <= 2.0**2).int()
     # A signed value may be near 0 by chance, so it needs fewer exact digits than a positive one.
     # Whether it cancels to exactly 0 depends on a last digit, which must not choose the layout.

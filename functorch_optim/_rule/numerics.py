@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._compat.devices import uploaded
+from .._compat.stacks import bitcast
 from .._compat.torch_private import in_forward_mode, inside_func_transform, is_traced
 
 
@@ -30,19 +31,34 @@ def is_half(dtype: torch.dtype) -> bool:
 def rounded_at_random(x: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
     """A float32 `x`, moved up or down to a value of a half-precision dtype, without bias.
 
-    It works by arithmetic: the compiler drops a cast down and up again, and is slow at bit casts.
     A derivative passes as if nothing had been rounded.
     """
-    grid, exact, x = torch.finfo(dtype), x, x.detach()
+    if dtype is torch.bfloat16 and x.dtype is torch.float32:
+        rounded = _with_low_bits_dropped(x.detach(), uniform)
+    else:
+        rounded = _rounded_to_grid(x.detach(), torch.finfo(dtype), uniform)
+    if not is_differentiated(x):
+        return rounded
+    return rounded + torch.where(x.isfinite(), x - x.detach(), 0.0)
+
+
+def _with_low_bits_dropped(x: Tensor, uniform: Tensor) -> Tensor:
+    """bf16 is the upper half of a float32, so a carry from the lower half rounds away from zero."""
+    bits = bitcast(x + 0.0, torch.int32)  # The sum makes 0 of -0.
+    chance = (uniform * 2.0**16).int()
+    # For either sign, a small number from `uniform` then rounds up.
+    carried = bits + torch.where(bits < 0, chance, chance ^ 0xFFFF)
+    return torch.where(x != x, x, bitcast(carried & -0x10000, torch.float32))
+
+
+def _rounded_to_grid(x: Tensor, grid: torch.finfo, uniform: Tensor) -> Tensor:
+    """It works by arithmetic, because the compiler drops a cast down and up again."""
     # In float32, this has the spacing of `x` in `dtype`. The bounds keep the next line exact.
     twin = x.abs().clamp(max(grid.tiny, 2.0**-110), 2.0**110) * (grid.eps * 2.0**23)
     spacing = torch.add(twin, twin, alpha=1.25 * 2.0**-24) - twin
     steps = x / spacing
     below = steps.floor()
-    rounded = (below + (steps - below > uniform).to(x.dtype)) * spacing
-    if not is_differentiated(exact):
-        return rounded
-    return rounded + torch.where(x.isfinite(), exact - x, 0.0)
+    return (below + (steps - below > uniform).to(x.dtype)) * spacing
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:

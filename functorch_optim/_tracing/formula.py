@@ -69,12 +69,31 @@ class LeafFormula:
         return not self.graphs or f"s.{scalar}" in self.graphs[hook].inputs
 
     @property
-    def measures_norm(self) -> bool:
-        """Whether the only term that the rule measures is the square of the gradient."""
+    def place_of_norm(self) -> int | None:
+        """Which of the rule's sums is that of the squares of the gradient, if any is."""
         graph = self.graphs.get("measure")
-        if graph is None or len(graph.outputs) != 1 or list(graph.inputs) != ["grad"]:
-            return False
-        return square_root_of(graph.outputs[0]) is graph.inputs["grad"]
+        if graph is None or "grad" not in graph.inputs:
+            return None
+        for place, terms in enumerate(graph.outputs):
+            if square_root_of(terms) is graph.inputs["grad"]:
+                return place
+        return None
+
+    @property
+    def measures_norm(self) -> bool:
+        """Whether the square of the gradient is all that the rule measures."""
+        return len(self.rule.sums) == 1 and self.place_of_norm is not None
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the update is the gradient itself."""
+        graph = self.graphs.get("update_leaf")
+        return graph is not None and graph.outputs[0] is graph.inputs.get("grad")
+
+    @property
+    def updates_without_scalars(self) -> bool:
+        graph = self.graphs.get("update_leaf")
+        return graph is not None and not any(name.startswith("s.") for name in graph.inputs)
 
     @property
     def factor(self) -> str | None:

@@ -29,6 +29,8 @@ def is_pointwise(node: Node) -> bool:
         return False
     if not node.all_input_nodes:
         return result.ndim == 0
+    if node.target is aten.view.dtype:
+        return bool(result.element_size() == node.all_input_nodes[0].meta["val"].element_size())
     if name in _DIVISIONS and isinstance(node.args[1], Node) and not result.is_floating_point():
         return False
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name in _ALSO_POINTWISE

@@ -14,7 +14,7 @@ from .._rule.fields import is_number
 from .tracer import aten
 
 COPY, ADD_TO = aten.copy_.default, aten.add_.Tensor
-# torch's function for an operator has half of its overhead. These also take `out=`.
+# torch's function for an operator has half of its overhead.
 _OF_TENSORS = "add sub mul div lerp"
 _OTHERS = "addcmul addcdiv sqrt rsqrt reciprocal exp tanh neg abs sign maximum minimum clamp floor"
 _ON_BITS = {
@@ -26,14 +26,11 @@ _ON_BITS = {
 }
 _COMPARED = "eq ne gt ge lt le"
 COMPARISONS = {getattr(aten, name): getattr(torch, name) for name in _COMPARED.split()}
-WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, name).Tensor: getattr(torch, name) for name in _OF_TENSORS.split()},
     **{getattr(aten, name).default: getattr(torch, name) for name in _OTHERS.split()},
     **{operator.Tensor: function for operator, function in _ON_BITS.items()},
     aten.where.self: torch.where,
-}
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **WITH_OUT,
     **{operator.Tensor: function for operator, function in COMPARISONS.items()},
     aten.amax.default: torch.amax,
     aten.amin.default: torch.amin,

@@ -1,5 +1,6 @@
 """Wrappers that let the transformation inside them run on some steps only."""
 
+import math
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 
@@ -185,7 +186,7 @@ class check_finite(Gate):
 
     gate_clock = "finite_steps"
     on_sparse = "rows"
-    sums = ("faults",)
+    sums = ("shrunk_squares",)
     tree_scalars = {"skipped_steps": 0}
     metrics = ("skipped_steps",)
 
@@ -193,8 +194,10 @@ class check_finite(Gate):
         return MOST_SKIPS
 
     def measure(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> tuple[Tensor]:
-        return ((~grad.isfinite()).to(grad.dtype),)
+        # No sum of these squares overflows, and a GPU takes norms of many leaves in one launch.
+        shrunk = grad * torch.finfo(grad.dtype).max ** -0.625
+        return (shrunk * shrunk,)
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        finite = (s.faults == 0) * s.was_open
+        finite = (s.shrunk_squares < math.inf) * s.was_open
         return {"open": finite, "skipped_steps": s.skipped_steps + 1 - finite}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._rule.fields import Count, Range, Traits
-from .._rule.numerics import norm_from, squares_by_size
+from .._rule.numerics import safe_sqrt
 from .._rule.promise import traceable
 from .._rule.roles import Gate
 from .._rule.rule import LeafState
@@ -20,6 +20,8 @@ from .gates import MOST_SKIPS, gated
 Threshold = Annotated[float | Tensor, Range(above=1), Traits(listed=False)]
 Memory = Annotated[float | Tensor, Range(at_least=0, below=1), Traits(listed=False)]
 Patience = Annotated[Count, Traits(listed=False)]
+# After this factor, no square of a finite float32 overflows.
+_SHRINK = 2.0**-80
 
 
 def skip_spikes(
@@ -65,7 +67,7 @@ class check_spikes(Gate):
 
     gate_clock = "calm_steps"
     on_sparse = "rows"
-    sums = ("squares", "huge_squares")
+    sums = ("squares", "shrunk_squares")
     tree_scalars = {"skipped_steps": 0, "spikes_in_a_row": 0, "norms_seen": 0, "mean_log_norm": 0.0}
     metrics = ("skipped_steps",)
 
@@ -75,10 +77,13 @@ class check_spikes(Gate):
     def measure(
         self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars
     ) -> tuple[Tensor, Tensor]:
-        return squares_by_size(grad.detach())
+        shrunk = grad * _SHRINK
+        return grad * grad, shrunk * shrunk
 
     def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        log_norm = norm_from(s.squares, s.huge_squares).log()
+        huge_norm = safe_sqrt(s.shrunk_squares.detach()) / _SHRINK
+        norm = torch.where(s.squares < math.inf, safe_sqrt(s.squares.detach()), huge_norm)
+        log_norm = norm.log()
         log_threshold = (torch.zeros_like(log_norm) + self.threshold).log()
         is_finite = log_norm < math.inf
         is_high = (log_norm > s.mean_log_norm + log_threshold) & (s.norms_seen > 0)

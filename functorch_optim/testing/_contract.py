@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._engine.layout import PACK_BELOW
 from .._rule.transformation import GradientTransformation, require_transformation
 from .._step.updates import apply_updates
 from .._trees.mapping import map_leaves
@@ -27,7 +26,7 @@ _SHAPES = {
     "layers.1.weight": (2, 3, 2, 2),
     "layers.1.bias": (70,),
     "layers.2.weight": (0, 3),
-    "head.weight": (PACK_BELOW // 128 + 1, 128),  # too large to be packed
+    "head.weight": (257, 128),  # The native step takes it in several chunks.
     "gain": (),
 }
 _WAYS: dict[type[Run], str] = {

@@ -12,7 +12,6 @@ from torch import Tensor
 import functorch_optim as fo
 
 from .._compat.extras import require
-from .._engine.layout import PACK_BELOW
 from .._rule.fields import Field, field_of
 from .._trees.leaves import leaves_of
 from .._trees.pairs import is_inexact
@@ -38,7 +37,7 @@ _LEAVES: dict[str, Callable[[_Draw], Tensor]] = {
     "transposed": lambda draw: draw(3, 5).T,
     "sliced": lambda draw: draw(4, 6)[:, ::2],
     "channels_last": lambda draw: draw(2, 3, 2, 2).to(memory_format=torch.channels_last),
-    "large": lambda draw: draw(PACK_BELOW // 128 + 1, 128).T,
+    "large": lambda draw: draw(257, 128).T,
 }
 _GRADIENTS: dict[str, Callable[[Tensor], Tensor]] = {
     "ordinary": lambda g: g,

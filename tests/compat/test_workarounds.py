@@ -12,19 +12,12 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import functorch_optim as fo
 from functorch_optim._adapter.dummy_step import is_dummy_step
-from functorch_optim._compat.inductor import computed_once, in_short_vectors
-from functorch_optim._compat.raw_copy import copy_bytes, memory_of
+from functorch_optim._compat.inductor import computed_once
 from functorch_optim._compat.stacks import past_vmap
 
 from ..catalogue import EVERYTHING, runnable
 from ..released.cases import CHAINS
 from ..support import Run, close, network, random_params, same
-
-
-def test_bytes_are_copied_between_slices_and_no_further():
-    target, source = torch.zeros(6), torch.arange(6.0)
-    copy_bytes([memory_of(target[1:3])], [memory_of(source[4:])])
-    same(target, torch.tensor([0.0, 4, 5, 0, 0, 0]))
 
 
 def test_the_distributed_checkpoints_first_step_has_zero_rates_and_gradients():
@@ -48,19 +41,6 @@ def test_compiled_a_rows_arithmetic_leaves_the_loop_over_its_elements():
 
     stored = "empty_strided_cpu((32, 1)"
     assert stored in code(computed_once) and stored not in code(lambda rows: rows)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
-def test_compiled_a_loop_over_bf16_converts_integers_a_register_at_a_time():
-    def code(kept):
-        function = torch.compile(lambda x, bits: x * kept(bits >> 3).float(), dynamic=False)
-        operands = torch.ones(4096, dtype=torch.bfloat16), torch.ones(4096, dtype=torch.int32)
-        return run_and_get_code(function, *operands)[1][0]
-
-    one_by_one, short = "convert<float,2,int32_t,2>", code(in_short_vectors)
-    assert one_by_one in code(lambda bits: bits) and one_by_one not in short
-    assert short.count("= empty_strided_cpu(") == 1
 
 
 @pytest.mark.slow

@@ -20,12 +20,11 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import functorch_optim as fo
-from functorch_optim._engine import layout
 from functorch_optim._trees.shards import as_shard_of, distributed_like
 
 from .. import own_rules as own
 from ..catalogue import OPTIMIZERS, covering, decomposes, in_six_bytes, runnable
-from ..support import batch, close, headline, loss_of, same
+from ..support import PACK_BELOW, batch, close, headline, loss_of, same
 from .matrices_worker import equals_one_process
 from .ranks import by_itself, serve, whole_of
 
@@ -35,7 +34,7 @@ SCHEDULE = fo.warmup_cosine_decay_schedule(0.0, 0.05, 2, 10)
 def model(large=False):
     """Odd sizes shard unevenly, and the layer of width 1 leaves one rank an empty shard."""
     torch.manual_seed(0)
-    wide = 2 * layout.PACK_BELOW // 7 + 1 if large else 5  # large: just unpacked on rank 0 only
+    wide = 2 * PACK_BELOW // 7 + 1 if large else 5  # large: just unpacked on rank 0 only
     return nn.Sequential(
         nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, wide), nn.Linear(wide, 1), nn.Linear(1, 3)
     ).double()

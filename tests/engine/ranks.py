@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from functorch_optim._engine import layout
 
+from ..support import compile_with_inductor
+
 
 def selected(request):
     """The parameters of the tests in this run that use the fixture which asks."""
@@ -42,7 +44,8 @@ def serve(scenarios):
     """What each process of `launch` does."""
     folder, (ranks, rank) = pathlib.Path(sys.argv[1]), map(int, sys.argv[2:4])
     torch.set_num_threads(1)
-    layout.ONE_GRAPH_BLOCKS, layout.LEAVES_A_CALL = 0, 1
+    layout.LEAVES_A_LAUNCH = 1
+    compile_with_inductor().start()
     dist.init_process_group(
         "gloo", f"file://{folder}/rendezvous{ranks}", datetime.timedelta(minutes=3), ranks, rank
     )

@@ -37,7 +37,7 @@ pytestmark = [
     ),
 ]
 only_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="has no meaning on a CPU")
-ROWS = layout.PACK_BELOW_ON_GPU // 128
+ROWS = layout.PACK_BELOW // 128
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (ROWS + 1, 128), "2.weight": (128, ROWS)}
 IN_PLACE = ["step", "adapter", "compiled step", "compiled adapter"]
 SCHEDULE = fo.cosine_decay_schedule(0.01, 20)
@@ -49,11 +49,6 @@ def on_gpu(params):
 
 def on_cpu(params):
     return {name: w.cpu() for name, w in params.items()}
-
-
-@pytest.fixture(autouse=True)
-def _as_for_a_large_model(monkeypatch):
-    monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 0)
 
 
 def _without_galore(names):

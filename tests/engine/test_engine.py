@@ -14,6 +14,7 @@ from functorch_optim._engine import layout
 
 from ..catalogue import NAMES, rules_of, runnable, takes_whole_trees
 from ..support import (
+    PACK_BELOW,
     Operations,
     Run,
     cloned,
@@ -26,7 +27,7 @@ from ..support import (
     wavy,
 )
 
-EDGE = layout.PACK_BELOW
+EDGE = PACK_BELOW
 AROUND_THE_THRESHOLD = {
     "under.weight": (EDGE - 1,),
     "at.weight": (EDGE,),
@@ -43,12 +44,10 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("one_graph", [False, True])
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.slow
-def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatch, one_graph):
-    monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 6 * one_graph)
-    monkeypatch.setattr(layout, "LEAVES_A_CALL", 3)  # four pieces: a full call, and one with spares
+def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatch):
+    monkeypatch.setattr(layout, "LEAVES_A_LAUNCH", 3)  # a full call, and one with spares
     monkeypatch.setattr(layout, "COMPILED_SLICE", 1 << 17)
     params = random_params(AROUND_THE_THRESHOLD)
     params["big.weight"] = params["big.weight"].T
@@ -73,10 +72,8 @@ def test_a_compiled_optimizer_follows_a_load_and_a_new_group():
     close(runs[1].params, runs[0].params)
 
 
-@pytest.mark.parametrize("one_graph", [False, True])
 @pytest.mark.slow
-def test_a_changing_rate_or_beta_compiles_nothing_new(monkeypatch, graphs, one_graph):
-    monkeypatch.setattr(layout, "ONE_GRAPH_BLOCKS", 6 * one_graph)
+def test_a_changing_rate_or_beta_compiles_nothing_new(graphs):
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw())
     run = Run("compiled adapter", tx, random_params({"a": (3,), "b": (EDGE,)}))
     scheduler = torch.optim.lr_scheduler.OneCycleLR(run.optimizer, 0.1, 101)
@@ -149,6 +146,7 @@ def _operations(form, tx, params):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(4)
+@pytest.mark.usefixtures("without_native")
 def test_a_step_reads_no_value_and_its_calls_do_not_grow_with_small_leaves(name):
     tx = runnable(name)
     _, few, many = (  # the first run also lowers the kernels

@@ -39,11 +39,14 @@ def _steady_operations(tx, params):
 
 def test_describe_names_each_path_with_its_leaves():
     paths = _paths(fo.chain(own.unit_norm(), own.soft_momentum(), fo.nadam()))
-    assert sorted(paths["soft_momentum"]) == [
-        "its graph, in place, on packs: bias, small",
-        "its graph, in place: large",
-    ]
+    assert paths["soft_momentum"] == ["the native step: bias, large, small"]
     assert paths["unit_norm"] == ["its Python: bias, large, small"]
+
+
+@pytest.mark.usefixtures("without_native")
+def test_describe_says_what_a_platform_lacks():
+    (line,) = _paths(fo.nadam())["scale_by_nadam"]
+    assert line.startswith("its graph, on packs (the native step needs llvmlite")
     assert _paths(fo.adamw())["scale_by_adam"] == ["torch's fused kernel: bias, large, small"]
 
 
@@ -53,10 +56,11 @@ def test_describe_names_the_paths_of_a_gpu_and_of_a_compiled_step():
         "soft_momentum": ["its graph, as foreach operations: large"]
     }
     compiled = _paths(own.soft_momentum(), {"large": PARAMS["large"]}, compile=True)
-    assert compiled == {"soft_momentum": ["compiled with the whole step: large"]}
+    assert compiled == {"soft_momentum": ["compiled: large"]}
 
 
 @pytest.mark.parametrize("tx", [fo.adamw(), fo.nadam(), fo.sgd(0.1), fo.lamb(1), fo.lion(1)])
+@pytest.mark.usefixtures("without_native")
 def test_torchs_fused_kernel_runs_exactly_where_describe_says(tx):
     called = any(name.startswith("_fused") for name in _steady_operations(tx, PARAMS))
     assert called == ("torch's fused kernel" in str(fo.describe(tx, PARAMS)))
@@ -74,6 +78,7 @@ def test_describe_quotes_the_error_that_ended_a_trace():
     close(trained("step", picky(), PARAMS), trained("pure", picky(), PARAMS))
 
 
+@pytest.mark.usefixtures("without_native")
 def test_a_whole_leaf_stage_leaves_the_other_stages_on_packs():
     def beside_the_stages_own(count):
         params = random_params({f"w{i}": (3,) for i in range(count)})

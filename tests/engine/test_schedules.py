@@ -74,4 +74,4 @@ def test_a_schedule_in_python_gives_the_pure_result_and_describe_names_it(form):
     close(trained(form, tx, params), trained("pure", tx, params))
     described = str(fo.describe(tx, params))
     assert "the schedule of lr runs as Python (reads a tensor's values)" in described
-    assert "torch's fused kernel" in described
+    assert "the native step" in described

@@ -10,7 +10,7 @@ import functorch_optim as fo
 from benchmarks import contenders
 from benchmarks.shapes import mlp, small_tensors
 
-from ..support import Operations, Run, close, headline, random_params, same, wavy
+from ..support import Operations, Run, close, headline, random_params, wavy
 
 PACKAGE = str(pathlib.Path(fo.__file__).parent)
 COMPILED = {"marks": pytest.mark.slow}
@@ -99,19 +99,7 @@ def test_a_gradient_may_change_its_form_in_the_middle_of_a_run(form, tx):
     close(run.params, expected.params)
 
 
-def test_a_clip_that_does_not_bite_spares_a_cpu_the_product(monkeypatch):
-    tx, params = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw(0.1)), random_params({"w": (9, 9)})
-    expected, run, products, mul = Run("pure", tx, params), Run("step", tx, params), [], torch.mul
-    monkeypatch.setattr(torch, "mul", lambda *a, **k: products.append(a[0].shape) or mul(*a, **k))
-    for size, count in ((1e-3, 0), (1.0, 1), (1e-3, 1)):
-        grads = {"w": torch.full((9, 9), size, dtype=torch.float64)}
-        for each in (expected, run):
-            each.step(lambda *_, grads=grads: grads)
-        assert products.count((9, 9)) == count
-        same(grads["w"], torch.full_like(grads["w"], size))
-        close(run.params, expected.params)
-
-
+@pytest.mark.usefixtures("without_native")
 def test_each_device_gets_torchs_fused_kernel():
     params = [torch.ones(4, device=device, requires_grad=True) for device in ("cpu", "meta")]
     for param in params:

@@ -6,7 +6,7 @@ import torch
 import functorch_optim as fo
 from functorch_optim._engine.backends import torch_fused
 
-from ..support import Run, cloned, close, random_params, same, sometimes_absent, wavy
+from ..support import Operations, Run, cloned, close, random_params, same, sometimes_absent, wavy
 
 RAMP = fo.linear_schedule(0.1, 0.01, 5)
 CLIP, MATRICES = fo.clip_by_global_norm(0.5), fo.min_ndim(2)
@@ -21,6 +21,21 @@ class own_adam(fo.scale_by_adam):
 
 
 own_adam.__name__ = "scale_by_adam"
+
+
+@fo.traceable
+class two_in_three(fo.Gate):
+    gate_clock = "open_steps"
+    tree_scalars = {"calls": 0}
+
+    def scalars(self, s):
+        return {"open": s.calls % 3 != 1, "calls": s.calls + 1}
+
+
+def now_and_then(*stages):
+    return fo.gated(fo.chain(*stages), two_in_three())
+
+
 CHAINS = {
     "adamw": (fo.chain(CLIP, fo.adamw(RAMP, weight_decay=0.1, mask=MATRICES)), {"adamw", "adam"}),
     "coupled decay": (fo.adam(RAMP, weight_decay=0.1, maximize=True), {"adam"}),
@@ -42,20 +57,24 @@ CHAINS = {
         fo.adagrad(RAMP, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2),
         {"adagrad"},
     ),
+    "a gate": (now_and_then(CLIP, fo.adam(0.1)), {"adam"}),
+    "state behind the gate": (now_and_then(fo.ema(0.5), fo.sgd(0.1, momentum=0.9)), {"sgd"}),
+    "two gates": (now_and_then(fo.apply_if_finite(fo.adagrad(0.1))), {"adagrad"}),
     # These look like one of the kernels, and are not.
     "dampening": (fo.sgd(0.1, momentum=0.9, dampening=0.5), set()),
     "a momentum that is 0 for now": (fo.sgd(0.1, momentum=torch.tensor(0.0)), set()),
     "raw_eps": (fo.adam(0.1, eps=0.1, raw_eps=True), set()),
     "decay after momentum": (fo.chain(fo.trace(0.9), fo.add_decayed_weights(0.1), RATE), set()),
     "a scheduled momentum": (fo.sgd(0.1, momentum=RAMP), set()),
-    "a gate": (fo.multi_steps(fo.adam(0.1), 2), set()),
+    "a gate that ends early": (fo.chain(now_and_then(fo.scale_by_adam()), RATE), set()),
+    "accumulation": (fo.multi_steps(fo.adam(0.1), 2), set()),
     "a subclass": (fo.chain(own_adam(), RATE), set()),
     "nadam": (fo.nadam(0.1), set()),
 }
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(monkeypatch, without_native):
     used, fused_step = set(), torch_fused.fused_step
     monkeypatch.setattr(
         torch_fused, "fused_step", lambda name, *a, **k: used.add(name) or fused_step(name, *a, **k)
@@ -105,3 +124,21 @@ def test_a_scheduler_may_change_every_number_at_every_step(kernels):
         results.append(own)
     close(*results)
     assert kernels == {"adam", "adamw"}
+
+
+@pytest.mark.parametrize("gate", [fo.apply_if_finite, fo.skip_spikes])
+def test_a_closed_gate_costs_no_operation_on_each_tensor(gate, kernels):
+    def gradient(params, t):
+        return {name: grad / (t != 1) for name, grad in wavy(params, t).items()}
+
+    def operations(tx, count):
+        params = random_params({f"w{i}": (4,) for i in range(count)})
+        close(*[Run(form, tx, params).step(gradient, 3).params for form in ("step", "pure")])
+        run = Run("step", tx, params).step(times=2)
+        with Operations() as seen:
+            run.step(lambda *_: params)
+        return seen.names
+
+    tx = gate(fo.chain(CLIP, fo.adamw(0.1)))
+    assert len(operations(tx, 12)) == len(operations(tx, 2))
+    assert kernels == {"adamw"}

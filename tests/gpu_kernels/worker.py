@@ -48,7 +48,7 @@ def described(kernel):
 
 def against_the_pure_update(name):
     """It returns the kernels that ran."""
-    layout.PACK_BELOW_ON_GPU, layout.ONE_GRAPH_BLOCKS, layout.LEAVES_A_LAUNCH = 256, 0, 2
+    layout.PACK_BELOW, layout.LEAVES_A_LAUNCH = 256, 2
     layout.OTHER_ROWS_FROM, compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 512, 1024, 256
     tx = SAMPLES[name] if name in SAMPLES else runnable(name)
     rounds = name in ("int8", "bfloat16")

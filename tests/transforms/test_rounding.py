@@ -29,7 +29,7 @@ def ones(params, t):
 def test_it_takes_one_of_the_two_neighbours_without_bias(dtype, start, share):
     weights = torch.full((100_000,), start, dtype=dtype)
     neighbour = torch.nextafter(weights[0], torch.tensor(share * torch.inf, dtype=dtype))
-    spacing = max(abs(float(neighbour) - float(weights[0])), 2.0**-117)
+    spacing = abs(float(neighbour) - float(weights[0]))
     new = rounded(weights, torch.full((100_000,), share * spacing))
     moved = (new.double() - weights.double()) / spacing
     assert set(moved.abs().tolist()) == {0, 1}

@@ -75,3 +75,12 @@ def test_inside_multi_steps_it_judges_only_the_whole_batches():
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fo.skip_spikes(fo.sgd(), **options)
+
+
+@pytest.mark.parametrize("form", EAGER_FORMS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_apply_if_finite_lets_the_largest_finite_gradient_through(form, dtype):
+    sizes = [torch.finfo(dtype).max, math.inf, -torch.finfo(dtype).max, math.nan, -math.inf, 0.0]
+    run = Run(form, fo.apply_if_finite(fo.sign_sgd(1.0)), {"w": torch.zeros(5000, dtype=dtype)})
+    run.step(lambda _, t: {"w": torch.full([5000], sizes[t], dtype=dtype)}, 6)
+    assert run.metrics()["skipped_steps"] == 3

@@ -9,19 +9,9 @@ import torch
 from torch import Tensor
 
 from ..compiler import Compiled
-from ..kernel import (
-    START,
-    Batch,
-    Buffers,
-    Call,
-    Calls,
-    Kernel,
-    KernelSpec,
-    Piece,
-    Result,
-    piece_of,
-    run_kernel,
-)
+from ..compose import run_kernel
+from ..kernel import Batch, Call, Calls, Kernel
+from ..pieces import START, KernelSpec, Piece, Result, piece_of
 
 # Inductor picks threads from the first size that it sees, so small and large get a kernel each.
 _WORTH_THREADS = 1 << 14
@@ -64,12 +54,12 @@ class _SideBySide(Kernel):
         keys, each = self.spec.keys, len(operands) // self._width
         pieces = [piece_of(operands[i * each :][:each], keys, i) for i in range(self._width)]
         results = [run_kernel(self.spec, table, piece) for piece in pieces]
-        return results if self.spec.returns else []
+        return results if self.spec.returns or self.spec.sum_count else []
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         return [list(own) for _, own in itertools.groupby(pieces, lambda p: p.row // self._width)]
 
-    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
+    def prepared(self, table: Tensor, batches: Sequence[Batch]) -> Calls:
         prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
         lengths = list(map(len, torch.split(table, self._width)))
 
@@ -133,7 +123,7 @@ class _OneAtATime(Kernel):
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         return [[piece] for piece in pieces]
 
-    def prepared(self, table: Tensor, batches: Sequence[Batch], buffers: Buffers | None) -> Calls:
+    def prepared(self, table: Tensor, batches: Sequence[Batch]) -> Calls:
         keys, packed = self.spec.keys, self.spec.packed
         functions = [self._code_for(table, piece) for (piece,) in batches]
         others = [piece.operands(keys)[1:] for (piece,) in batches]

@@ -1,4 +1,4 @@
-"""An elementwise kernel on a GPU without a compiler: each operation takes a batch of leaves."""
+"""An elementwise kernel without a compiler: each operation takes a batch of leaves."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,9 +10,12 @@ from torch.fx import Node
 
 from ..._compat.torch_private import copy_all, foreach_operator, norms_of
 from ..._rule.numerics import lerp_by_products
+from ..._tracing.formula import LeafFormula
+from ..._tracing.graph_analysis import square_root_of
 from ..._tracing.overhead import ADD_TO, COPY, is_cast
 from ..._tracing.tracer import as_function, aten, descendants
-from ..kernel import Batch, Kernel, KernelSpec, Piece, Result
+from ..kernel import Batch, Kernel
+from ..pieces import KernelSpec, Piece, Result
 from .lowering import alike, destinations, is_leaf, kernel_graph
 
 _UNARY = {
@@ -112,6 +115,18 @@ def _otherwise(node: Node) -> Callable[..., Any]:
     return for_each
 
 
+def needs_launch_a_leaf(formula: LeafFormula) -> bool:
+    """Whether an elementwise stage has a scalar for each leaf, or no `foreach` form."""
+    if formula.rule.sums_per_leaf or formula.rule.leaf_scalars:
+        return True
+    measure = formula.graphs.get("measure")
+    if measure is not None and not all(map(square_root_of, measure.outputs)):
+        return True
+    batched = {*_UNARY, *_BINARY, *_DECOMPOSITIONS}
+    operations = [node for graph in formula.graphs.values() for node in graph.operations]
+    return not all(node.target in batched or is_cast(node) for node in operations)
+
+
 def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Copies in another dtype, made in few launches."""
     copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
@@ -133,9 +148,10 @@ class ForeachKernel(Kernel):
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         spec = self.spec
-        is_norm = "sums" in spec.returns and spec.stages[0].formula.measures_norm
-        # A norm alone makes no temporaries.
-        return [pieces] if is_norm and len(spec.stages) == 1 and pieces else super().batches(pieces)
+        are_norms = all(stage.measures and stage.formula.measures_norm for stage in spec.stages)
+        if "sums" in spec.returns and are_norms and pieces:  # A norm makes no temporaries.
+            return [pieces]
+        return super().batches(pieces)
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         spec, shared = self.spec, self._shared
@@ -152,10 +168,13 @@ class ForeachKernel(Kernel):
 
         columns = [column(c) if is_read else None for c, is_read in enumerate(read)]
         result = function(*columns, *operands, *constants)
-        sums = [_totals(*each, table.dtype) for each in zip(result.sums, squared, strict=True)]
-        if sums and (on := spec.stages[-1].on) is not None:
-            is_on = (column(on) if shared[on] else torch.stack(column(on))) > 0
-            sums = [torch.where(is_on, torch.stack(own), 0.0).unbind() for own in sums]
+        sums = []
+        for terms, is_squared, on in zip(result.sums, squared, spec.sum_flags, strict=True):
+            totals = _totals(terms, is_squared, table.dtype)
+            if on is not None:
+                is_on = (column(on) if shared[on] else torch.stack(column(on))) > 0
+                totals = torch.where(is_on, torch.stack(totals), 0.0).unbind()
+            sums.append(totals)
         return list(map(result._replace(sums=sums).of, range(len(batch))))
 
 

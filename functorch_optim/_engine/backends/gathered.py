@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._rule.numerics import working_dtype
+from ..compose import written
 from ..distributed.owners import Deal
-from ..kernel import START, Batch, Kernel, KernelSpec, Piece, Result, written
+from ..kernel import Batch, Kernel
+from ..pieces import START, KernelSpec, Piece, Result
 
 # In one exchange a rank takes about so many leaves, and several only within so many values.
 LEAVES_A_RANK, VALUES_A_RANK = 4, 1 << 25

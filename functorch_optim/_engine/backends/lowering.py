@@ -16,7 +16,8 @@ from ..._tracing.graph_analysis import square_root_of
 from ..._tracing.overhead import ADD_TO, COPY
 from ..._tracing.tracer import Tracer, ancestors, aten, in_isolation, nodes_in, subgraph
 from ..blocks import ROW
-from ..kernel import FILL, OWNER, START, KernelSpec, compose, piece_of
+from ..compose import compose
+from ..pieces import FILL, OWNER, START, KernelSpec, piece_of
 
 _SHAPE = torch.Size([2, ROW])
 MayWrite: TypeAlias = Callable[[Node, Node], bool]
@@ -77,6 +78,9 @@ def kernel_graph(
         root if root and is_leaf(root) and root.meta["val"].dtype == dtype else None
         for root in roots
     ]
+    # The kernel may overwrite any operand but the gradient, before a norm has read it.
+    overwritten = list(tracer.names)[columns + 1 :] if spec.writes else []
+    roots = [None if root in overwritten else root for root in roots]
     result = result._replace(sums=[a or b for a, b in zip(roots, result.sums, strict=True)])
     writes = [node for node in tracer.graph.nodes if node.target in (COPY, ADD_TO)]
     operations = ancestors([*nodes_in(result), *writes])

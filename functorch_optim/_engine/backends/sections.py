@@ -9,11 +9,14 @@ from torch import Tensor
 
 from ..._tracing.formula import LeafFormula
 from ..bundles import Bundle
-from ..kernel import PARAM, STATE, UPDATE, Batch, Kernel, KernelSpec, KernelStage, Piece, Result
+from ..kernel import Batch, Kernel
+from ..pieces import PARAM, STATE, UPDATE, KernelSpec, KernelStage, Piece, Result
 from .compiled import compiled_kernel
 from .foreach import ForeachKernel
 from .gathered import GatheredKernel
-from .in_place import InPlaceKernel
+from .native import NativeKernel
+from .native_loop import why_not_native
+from .packed import PackedKernel
 from .stacked import StackedKernel
 from .unpacked import UnpackedKernel
 
@@ -21,10 +24,9 @@ from .unpacked import UnpackedKernel
 class Path(enum.Enum):
     """What runs a stage's leaf hooks. The values are what `describe` shows."""
 
+    NATIVE = "the native step"
     TORCH_FUSED = "torch's fused kernel"
-    ONE_GRAPH = "compiled with the whole step"
     COMPILED = "compiled"
-    IN_PLACE = "its graph, in place"
     FOREACH = "its graph, as foreach operations"
     GRAPH = "its graph"
     STACKED = "its Python, on stacks of leaves"
@@ -39,16 +41,18 @@ def path_of(formula: LeafFormula | None, bundle: Bundle, fastest: Path) -> Path:
         return Path.STACKED
     if formula is not None and formula.needs_python:
         return Path.PYTHON
-    if fastest in (Path.COMPILED, Path.ONE_GRAPH):
+    signature = bundle.signature
+    if fastest is Path.COMPILED and not signature.native:
         return fastest
     if formula is not None and not formula.is_elementwise:
         return Path.PYTHON
-    on_cpu = bundle.signature.on_cpu and fastest is Path.IN_PLACE
-    # Random bits depend on the piece's shape, so only rows of a fixed length have one graph.
-    has_graph = not bundle.signature.draws or bundle.packed or (on_cpu and bundle.has_short_rows)
-    if not (has_graph and bundle.is_plain):  # A subclass may lack the operators that we use.
+    if not bundle.is_plain:  # A subclass may lack the operators that we use.
         return Path.GRAPH
-    return Path.IN_PLACE if bundle.packed or on_cpu else Path.FOREACH
+    has_code = formula is None or why_not_native(formula) is None
+    if signature.native and fastest is not Path.FOREACH and has_code and bundle.is_flat:
+        return Path.NATIVE
+    # Random bits depend on the piece's shape, so no one graph serves a batch of leaves.
+    return Path.GRAPH if bundle.packed or signature.draws else Path.FOREACH
 
 
 def gathered_stages(stages: Sequence[KernelStage]) -> range:
@@ -85,8 +89,10 @@ def kernel_for(
             case Path.COMPILED:
                 in_rows = own.packed or bundle.has_short_rows
                 return compiled_kernel(own, bundle.side_by_side, in_rows)
-            case Path.IN_PLACE:
-                return InPlaceKernel(own, bundle.batch_size)
+            case Path.NATIVE:
+                return NativeKernel(own, bundle.batch_size)
+            case Path.GRAPH if own.packed:
+                return PackedKernel(own)
             case Path.FOREACH:
                 return ForeachKernel(own, bundle.batch_size, shared)
             case Path.STACKED:
@@ -124,7 +130,7 @@ class _InSections(Kernel):
                     new.update,
                     {**old.state, **new.state},
                     {**old.remembered, **new.remembered},
-                    new.sums,
+                    [*old.sums, *new.sums],
                 )
                 for old, new in zip(so_far, section.results(table, pieces), strict=True)
             ]

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernel import Batch, Kernel, KernelSpec, Piece, Result, piece_of, run_kernel, written
+from ..compose import run_kernel, written
+from ..kernel import Batch, Kernel
+from ..pieces import KernelSpec, Piece, Result, piece_of
 
 
 class StackedKernel(Kernel):

@@ -1,4 +1,4 @@
-"""Using torch's fused kernels for the last stages of an uncompiled chain.
+"""Using torch's fused kernels for the last stages of a chain that is neither native nor compiled.
 
 This is the only part of the engine that knows particular optimizers. It recognises them by their
 graphs, so a user's copy of one qualifies too. The kernels take the update of the stages before them
@@ -28,7 +28,8 @@ from ..._transforms.stages.scaling import negate_if, scale_by_learning_rate
 from ..blocks import Signature
 from ..bundles import Bundle
 from ..hypers import HyperVector
-from ..kernel import TARGET, Batch, Call
+from ..kernel import Batch, Call
+from ..pieces import TARGET
 from .foreach import cast_all
 
 # It steps a batch, from the kernel's keywords and the call that makes the batch's updates.
@@ -79,6 +80,11 @@ class FusedStages(NamedTuple):
     rate: Stage
     decoupled: bool
 
+    @property
+    def positions(self) -> set[int]:
+        stages = self.negate, self.direction, self.decay, self.rate
+        return {stage.position for stage in stages if stage is not None}
+
 
 def _hyperparameters(rule: Rule) -> set[str]:
     return {name for name, field in rule._fields.items() if field.is_hyperparameter}
@@ -93,12 +99,13 @@ def fused_stages(
     on_cuda = device.type in ("cuda", "meta") and signature.dtype != torch.float64
     if not (device.type == "cpu" or on_cuda):
         return None
-    if plan.runs_without_grads or signature.draws:
+    if plan.runs_without_grads or signature.draws or signature.native:
         return None
     route = [stage for stage in plan.route(leaf) if stage is not plan.ascent]
+    gate = route[-1].inside if route else None  # If it is closed, the kernel skips all of its work.
 
     def ends_with(rule: Rule) -> bool:
-        if not route or route[-1].inside is not None or isinstance(route[-1].rule, Rounding):
+        if not route or route[-1].inside != gate or isinstance(route[-1].rule, Rounding):
             return False
         last, specs = route[-1], plan.kept(route[-1], leaf).seen
         if last.plain is not None or _hyperparameters(last.rule) != _hyperparameters(rule):
@@ -130,7 +137,7 @@ class TorchFused:
     def __init__(self, plan: Plan, stages: FusedStages, bundle: Bundle, counts: Counts) -> None:
         """`counts` becomes `Layout.fused_counts`."""
         optimizer, negate, direction, decay, rate, decoupled = stages
-        self.positions = {own.position for own in (negate, direction, decay, rate) if own}
+        self.positions = stages.positions
         leaves, signature = bundle.leaves, bundle.signature
         self._dtype, self._on_cpu = working_dtype(signature.dtype), signature.device.type == "cpu"
         self._device = device = signature.device

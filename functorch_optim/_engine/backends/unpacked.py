@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..._compat.torch_private import copy_all
 from ..._rule.numerics import working_dtype
-from ..kernel import Batch, Kernel, KernelSpec, Piece, Result, piece_of
+from ..kernel import Batch, Kernel
+from ..pieces import KernelSpec, Piece, Result, piece_of
 
 
 class UnpackedKernel(Kernel):

@@ -16,7 +16,7 @@ from ..._plan.plan import Plan
 from ..._trees.leaves import is_dtensor
 from ..._trees.shards import distributed_like, joined, local, placements_for
 from ..blocks import Signature
-from ..kernel import SCRATCH_PREFIX
+from ..pieces import SCRATCH_PREFIX
 from .exchange import AmongReplicas, ByOwners, Everyone, Exchange, Parcel, ShardedTensor
 
 

@@ -1,0 +1,1 @@
+"""Machine code for a CPU from graphs of ATen operations. It knows nothing of optimizers."""

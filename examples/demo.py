@@ -68,7 +68,9 @@ def classic_loop(model: nn.Module, optimizer: fo.Optimizer) -> float:
 def step_times(model: nn.Module, optimizer: fo.Optimizer) -> list[float]:
     """Ours, and the same work with torch's fastest parts. Both leave out the model's passes."""
     twin = digits.network()
-    params, grads = list(twin.parameters()), [param.grad for param in model.parameters()]
+    params = list(twin.parameters())
+    our_params = list(model.parameters())
+    grads = [param.grad for param in our_params]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad.clone()
     groups = [
@@ -79,7 +81,7 @@ def step_times(model: nn.Module, optimizer: fo.Optimizer) -> list[float]:
 
     def ours() -> None:
         with optimizer.second_pass():
-            for param, grad in zip(model.parameters(), grads, strict=True):
+            for param, grad in zip(our_params, grads, strict=True):
                 param.grad = grad
         optimizer.step()
 

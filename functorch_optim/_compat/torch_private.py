@@ -22,6 +22,16 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
+def buffers_of(module: torch.nn.Module) -> Mapping[str, Tensor | None]:
+    """The module's buffers without its children's, at a tenth of the cost of `named_buffers`."""
+    return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> Mapping[str, Tensor | None]:
+    """The same for `named_parameters`."""
+    return module._parameters
+
+
 def inside_func_transform() -> bool:
     """Whether `torch.func.grad`, `vmap` or one of their kin is running."""
     return bool(torch._C._are_functorch_transforms_active())

@@ -37,6 +37,13 @@ def test_copy_all_casts_follows_strides_and_bumps_versions():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Inductor goes without some")
+def test_a_modules_own_buffers_and_parameters():
+    norm = torch.nn.BatchNorm1d(2)
+    norm.child = torch.nn.BatchNorm1d(3)
+    same(dict(private.buffers_of(norm)), dict(norm.named_buffers(recurse=False)))
+    same(dict(private.parameters_of(norm)), dict(norm.named_parameters(recurse=False)))
+
+
 def test_the_compilers_options_exist():
     assert OPTIONS.keys() <= set(private.inductor_options())
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from ..._compat.torch_private import parameters_of
+
 
 def graph_of(result: Any) -> set[Node]:
     """The nodes of the backward pass that begins at a loss. They outlast that pass."""
@@ -31,10 +33,11 @@ def bystanders(
 ) -> list[Tensor]:
     """Those of the module's parameters and of a loss's `leaves` that are not among `params`."""
     # The leaves of FSDP2 are its gathered weights, which have no gradient between two passes.
-    found = {leaf for leaf in leaves if leaf.grad is not None}
-    if module is not None:
-        found.update(param for param in module.parameters() if param.requires_grad)
-    return list(found.difference(params))
+    found = [leaf for leaf in leaves if leaf.grad is not None]
+    for child in [] if module is None else module.modules():
+        found += [x for x in parameters_of(child).values() if x is not None and x.requires_grad]
+    ours = set(map(id, params))
+    return list({id(x): x for x in found if id(x) not in ours}.values())
 
 
 @contextlib.contextmanager

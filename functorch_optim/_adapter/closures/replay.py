@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.devices import cannot_capture, is_capturing
-from ..._compat.torch_private import copy_all, outside_transforms
+from ..._compat.torch_private import buffers_of, copy_all, outside_transforms
 from ..._trees.shards import local
 
 
@@ -71,7 +71,9 @@ def buffers_kept(module: nn.Module | None) -> Iterator[None]:
     # CUDA copies a list in one launch only if it has one dtype.
     by_kind: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for owner in [] if module is None else module.modules():
-        for name, buffer in owner.named_buffers(recurse=False):
+        for name, buffer in buffers_of(owner).items():
+            if buffer is None:
+                continue
             registered.append((owner, name, buffer))
             shard = local(buffer).detach()
             # An expanded buffer cannot be written to, neither by the forward pass nor here.

@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 
-from functorch_optim._engine import blocks, compiler, layout, scalar_code
+from functorch_optim._engine import blocks, compiler, scalar_code, sizing
 from functorch_optim._engine.backends import compiled as backend
 from functorch_optim._native import platform
 
@@ -61,16 +61,16 @@ def without_native(monkeypatch):
 @pytest.fixture
 def separate_kernels(monkeypatch):
     """To spare the compiler, a call takes one leaf, and the scalar work stays uncompiled."""
-    monkeypatch.setattr(layout, "LEAVES_A_LAUNCH", 1)
+    monkeypatch.setattr(sizing, "LEAVES_A_LAUNCH", 1)
     monkeypatch.setattr(scalar_code, "COMPILED_FROM", math.inf)
 
 
 @pytest.fixture(params=["native", "without_native", "as_on_a_gpu"])
 def unpacked(request, monkeypatch):
     """Small leaves go the way of large ones, in slices too, on each kind of device."""
-    monkeypatch.setattr(layout, "PACK_BELOW", 8)
+    monkeypatch.setattr(sizing, "PACK_BELOW", 8)
     for name in ("EAGER_SLICE", "SMALLEST_BATCH"):
-        monkeypatch.setattr(layout, name, 1024)
+        monkeypatch.setattr(sizing, name, 1024)
     if request.param == "without_native":
         request.getfixturevalue("without_native")
     if request.param == "as_on_a_gpu":

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import functorch_optim as fo
-from functorch_optim._engine import executor, layout
+from functorch_optim._engine import executor, layout, sizing
 from functorch_optim._native import platform
 
 EAGER_FORMS = ["pure", "step", "adapter"]
@@ -37,8 +37,8 @@ def layout_for_inductor(plan, formulas, shards, compiled, ranks):
         return layout.make_layout(plan, formulas, shards, compiled, ranks)
     with (
         mock.patch.object(platform, "target", lambda: None),
-        mock.patch.object(layout, "PACK_BELOW", min(layout.PACK_BELOW, PACK_BELOW)),
-        mock.patch.object(layout, "LEAVES_A_LAUNCH", min(layout.LEAVES_A_LAUNCH, 3)),
+        mock.patch.object(sizing, "PACK_BELOW", min(sizing.PACK_BELOW, PACK_BELOW)),
+        mock.patch.object(sizing, "LEAVES_A_LAUNCH", min(sizing.LEAVES_A_LAUNCH, 3)),
     ):
         return layout.make_layout(plan, formulas, shards, compiled, ranks)
 

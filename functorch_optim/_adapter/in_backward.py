@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from .._compat.lightning_closure import is_clipped_by_lightning
 from .._compat.torch_private import after_backward, forget_scaler
 from .._engine.engine import PartialStep
-from .._engine.layout import PACK_BELOW
+from .._engine.sizing import PACK_BELOW
 from .._plan.builder import stages_without_leaves
 from .._plan.stage import Stage
 from .._rule.roles import Ascent

@@ -41,8 +41,12 @@ class Bundle:
             is_flat: Whether generated code can go through each piece's memory from end to end.
             deal: How the ranks divide the leaves, if a stage needs them whole.
         """
-        self.blocks, self.batch_size, self.side_by_side = blocks, batch_size, side_by_side
-        self.is_plain, self.is_flat, self.deal = is_plain, is_flat, deal
+        self.blocks = blocks
+        self.batch_size = batch_size
+        self.side_by_side = side_by_side
+        self.is_plain = is_plain
+        self.is_flat = is_flat
+        self.deal = deal
         self.signature = signature = blocks[0].signature
         self.stages = dict(zip(signature.positions, signature.stages, strict=True))
         self.packed = isinstance(blocks[0], Pack)
@@ -73,7 +77,8 @@ class Bundle:
 
     def no_partials(self, sums: int) -> Tensor:
         """Zeros in the place of all partial sums."""
-        dtype, device = working_dtype(self.signature.dtype), self.signature.device
+        dtype = working_dtype(self.signature.dtype)
+        device = self.signature.device
         return torch.zeros(sums * sum(self.partials), dtype=dtype, device=device)
 
     def unpack(self, updates: Sequence[Tensor | None]) -> Iterator[tuple[int, Tensor]]:

@@ -73,7 +73,8 @@ class Compiled:
             reads_sizes: False if no operation takes the length of a dynamic axis as a number.
             **options: They are Inductor's.
         """
-        self._function, self._may_fall_back = function, may_fall_back
+        self._function = function
+        self._may_fall_back = may_fall_back
         self._reads_sizes = reads_sizes
         self._options = OPTIONS | options
         self._codes: dict[Hashable, list[_Code]] = {}
@@ -115,11 +116,13 @@ class Compiled:
         if code is None and len(codes) < _MOST_SPECIALIZATIONS:
             with in_isolation():
                 code = self._compile(operands, axes)
-            codes += [] if code is None else [code]
+            if code is not None:
+                codes.append(code)
         return self._function if code is None else functools.partial(code.run, *sizes_for(code))
 
     def _compile(self, operands: Sequence[Tensor], axes: Sequence[int]) -> _Code | None:
-        fakes, structures = symbolic_inputs(operands, axes), []
+        fakes = symbolic_inputs(operands, axes)
+        structures = []
         places = [(i, axis) for i, x in enumerate(fakes) for axis in range(x.ndim)]
         places = [(i, axis) for i, axis in places if not isinstance(fakes[i].shape[axis], int)]
         inputs = [*[fakes[i].shape[axis] for i, axis in places], *fakes]
@@ -161,7 +164,8 @@ def _traced_on_samples(
 
     Symbolic sizes would make the trace 30 times slower, and no cache spares a process the trace.
     """
-    tracer, root = Tracer(_DECOMPOSITIONS), torch.nn.Module()
+    tracer = Tracer(_DECOMPOSITIONS)
+    root = torch.nn.Module()
     inputs = list(map(tracer.input, [*[torch.empty(0)] * sizes, *samples]))
     with tracer:
         results = tracer.nodes_of(function(*inputs))

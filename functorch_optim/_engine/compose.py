@@ -51,8 +51,10 @@ def run_kernel(
 
 def compose(spec: KernelSpec, columns: Sequence[Tensor], piece: Piece) -> Result:
     """All of a kernel but adding up: the result's `sums` are still the terms."""
-    grad, param, state, dtype = *piece[:3], working_dtype(piece.param.dtype)
-    update, weights = grad if grad.dtype == dtype else grad.to(dtype), promote(param)
+    grad, param, state = piece[:3]
+    dtype = working_dtype(param.dtype)
+    update = grad if grad.dtype == dtype else grad.to(dtype)
+    weights = promote(param)
     positions = _positions(spec, piece) if START in spec.keys else None
     new_state: dict[str, Tensor] = {}
     remembered: dict[str, Tensor] = {}
@@ -72,7 +74,8 @@ def compose(spec: KernelSpec, columns: Sequence[Tensor], piece: Piece) -> Result
                 held, s = as_seen(rule, stage.format, update, held, s, positions)
             terms += rule.measure(update, held, seen, s)
             continue
-        on, given = None if stage.on is None else columns[stage.on] > 0, update
+        on = None if stage.on is None else columns[stage.on] > 0
+        given = update
         if positions is None:
             update, changed = advance_leaf(rule, given, held, seen, s, on)
         else:
@@ -98,8 +101,9 @@ def written(spec: KernelSpec, piece: Piece, new: Result, weights: Tensor | None 
     keys = [key for key in new.state if keeps_state or _output_of(key) in spec.writes]
     update, *values = _unaliased([new.update, *[new.state[key] for key in keys]], spec, piece)
     state = dict(zip(keys, values, strict=True))
-    for key, value in () if keeps_state else state.items():
-        piece.state[key].copy_(value)
+    if not keeps_state:
+        for key, value in state.items():
+            piece.state[key].copy_(value)
     if spec.has_target:
         piece.state[TARGET].copy_((piece.param if weights is None else weights) + update)
     elif "param" in spec.writes:
@@ -114,7 +118,8 @@ def _output_of(key: str) -> Output:
 
 
 def _positions(spec: KernelSpec, piece: Piece) -> Positions:
-    start, like = piece.state[START], piece.grad
+    start = piece.state[START]
+    like = piece.grad
     keeps_state = "state" in spec.returns | spec.writes
     if like.ndim != 2 or not like.numel():
         numbers = positions_in(like) + start[0]

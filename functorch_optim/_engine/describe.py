@@ -58,7 +58,7 @@ def describe(
     require_transformation("describe", tx)
     if isinstance(params, nn.Module):
         aliases = aliases_in(params)
-        names = tuple(own[0] for own in aliases.values())
+        names = tuple(of_param[0] for of_param in aliases.values())
         leaves = Leaves(names, list(aliases), tuple(map(tuple, aliases.values())))
         builder = PlanBuilder(leaves._replace(layers=functools.partial(layers_in, params)))
         builder.freeze([i for i, param in enumerate(aliases) if not param.requires_grad])
@@ -71,47 +71,54 @@ def describe(
 
 def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
     """For each way of each stage, its paths with their leaves, and what else runs as Python."""
-    layout, hypers = executor.layout, executor.hypers
+    borrowed = _in_fused_kernels(plan, executor)
+    fastest = executor.fastest_path()
+    leaves: dict[str, dict[str, list[int]]] = {}  # By way and by path.
+    notes: dict[str, list[str]] = {}  # By way.
+    for stage in plan.stages:
+        if stage.plain is not None:
+            way = f"{stage.title}: whole trees, uncompiled (is a {stage.plain.description})"
+            leaves.setdefault(way, {})
+            continue
+        for bundle in executor.layout.bundles_at[stage.position]:
+            formula = bundle.stages[stage.position].formula
+            path = path_of(formula, bundle, fastest)
+            if stage.position in borrowed.get(bundle, ()):
+                path = Path.TORCH_FUSED
+            way = f"{stage.title}: {formula.way.value} ({formula.reason})"
+            label = path.value + _where(stage, bundle) + _why(path, formula, bundle)
+            leaves.setdefault(way, {}).setdefault(label, []).extend(bundle.leaves)
+            notes.setdefault(way, []).extend(_notes(stage, executor))
+
+    lines: dict[str, list[str]] = {way: [] for way in leaves}
+    for way, paths in leaves.items():
+        for label, on_path in paths.items():
+            names = [plan.leaves.names[i] for i in sorted(on_path)]
+            lines[way].append(f"{label}: {_listed(names, full)}")
+        lines[way] += dict.fromkeys(notes.get(way, ()))
+    return lines
+
+
+def _in_fused_kernels(plan: Plan, executor: Executor) -> dict[Bundle, set[int]]:
+    """For each bundle, the stages that torch's kernel would run at the first step."""
+    hypers = executor.hypers
     counts = {key: initial_scalar(first, plan.device) for key, first in plan.tree_scalars.items()}
     may_call = all(schedule.is_declared for schedule in hypers.schedules.values())
     vector = hypers.current(counts) if may_call else hypers.uploaded
-    notes = {stage.position: list(_notes(stage, executor)) for stage in plan.stages}
-    fastest = executor.fastest_path()
     last_plain = max([stage.position for stage in plan.plain], default=-1)
-    leaves: dict[str, dict[str, list[int]]] = {}
-    for stage in plan.stages:
-        if stage.plain is not None:
-            leaves.setdefault(
-                f"{stage.title}: whole trees, uncompiled (is a {stage.plain.description})", {}
-            )
-            continue
-        for bundle in layout.bundles_at[stage.position]:
-            formula, fused = bundle.stages[stage.position].formula, layout.torch_fused.get(bundle)
-            path = path_of(formula, bundle, fastest)
-            if fused and stage.position in fused.positions and min(fused.positions) > last_plain:
-                path = Path.TORCH_FUSED if fused.serves(hypers, vector) else path
-            own = leaves.setdefault(f"{stage.title}: {formula.way.value} ({formula.reason})", {})
-            own.setdefault(
-                path.value + _where(stage, bundle) + _why(path, formula, bundle), []
-            ).extend(bundle.leaves)
-            own.update({note: [] for note in notes[stage.position]})
-    return {
-        way: [
-            f"{path}: {_listed([plan.leaves.names[i] for i in sorted(own)], full)}" if own else path
-            for path, own in sorted(paths.items(), key=lambda item: not item[1])
-        ]
-        for way, paths in leaves.items()
-    }
+    positions = {}
+    for bundle, fused in executor.layout.torch_fused.items():
+        if min(fused.positions) > last_plain and fused.serves(hypers, vector):
+            positions[bundle] = fused.positions
+    return positions
 
 
 def _where(stage: Stage, bundle: Bundle) -> str:
     if list(bundle.stages).index(stage.position) in gathered_stages(bundle.signature.stages):
         return ", on gathered shards"
-    return (
-        ", on packs"
-        if bundle.packed and bundle.stages[stage.position].formula.is_elementwise
-        else ""
-    )
+    if bundle.packed and bundle.stages[stage.position].formula.is_elementwise:
+        return ", on packs"
+    return ""
 
 
 def _why(path: Path, formula: LeafFormula, bundle: Bundle) -> str:
@@ -131,9 +138,9 @@ def _notes(stage: Stage, executor: Executor) -> Iterator[str]:
     if not formula.why_untraced and (reason := formula.why_scalars_need_python()):
         yield f"its scalar hooks run as Python ({reason})"
     for name, values in stage.values.items():
-        for value in [
-            value for value in values.distinct if value.scheduled and not values.field.is_option
-        ]:
+        for value in values.distinct:
+            if not value.scheduled or values.field.is_option:
+                continue
             if reason := executor.hypers.schedules[id(value.given)].reason:
                 yield f"the schedule of {name} runs as Python ({reason})"
 

@@ -20,8 +20,8 @@ from .distributed.owners import ALONE, Ranks
 from .executor import WITHOUT_SAM, Executor, SamPhase
 from .gradients import Loaded, load_gradients
 from .layout import Layout
+from .passes import Report
 from .plain_buffers import PlainBuffers
-from .recording import Report
 from .skips import skip_watches
 from .storage import Pinned, Storage
 from .worker import PlainInputs
@@ -39,9 +39,8 @@ def for_lasting_tensors(params: Sequence[Tensor]) -> contextlib.AbstractContextM
 
 def can_compile(plan: Plan) -> bool:
     """A compiled kernel would write to a negated view without its sign."""
-    return not any(
-        w.is_neg() for w, still in zip(plan.leaves.tensors, plan.frozen, strict=True) if not still
-    )
+    pairs = zip(plan.leaves.tensors, plan.frozen, strict=True)
+    return not any(param.is_neg() for param, is_frozen in pairs if not is_frozen)
 
 
 class PartialStep(NamedTuple):
@@ -68,7 +67,8 @@ class Engine:
     ) -> None:
         """`as_floats` are the leaves' counts that are to be stored as floats."""
         pairs = zip(plan.leaves.tensors, plan.frozen, strict=True)
-        self._devices = {plan.device, *[param.device for param, still in pairs if not still]}
+        self._devices = {param.device for param, is_frozen in pairs if not is_frozen}
+        self._devices.add(plan.device)
         check_warm(*self._devices)
         self.plan = plan.without_tensors()
         rates = plan.rate_metrics if rate_metrics else ()
@@ -116,7 +116,9 @@ class Engine:
 
         It returns what the scalar work has found, and the new states of the plain functions.
         """
-        plan, layout, storage = self.plan, self.layout, self.storage
+        plan = self.plan
+        layout = self.layout
+        storage = self.storage
         if capturing := any(map(is_capturing, self._devices)):
             check_capturable(layout, self._executor.hypers, inputs.states)
         if phase.perturbs or not self._is_mid_step:
@@ -125,7 +127,9 @@ class Engine:
             self._executor.hypers.begin_step()
         self._is_mid_step = False
         params = inputs.params
-        only = partial and list(map(operator.and_, partial.leaves, storage.trainable))
+        only = None
+        if partial is not None:
+            only = list(map(operator.and_, partial.leaves, storage.trainable))
         # User code runs within a step, and may drop memory to which the engine holds bare pointers.
         with Pinned(storage), for_lasting_tensors(params), without_autocast(plan.autocast_types):
             stages = plan.first_pass if phase.perturbs else plan.main_pass

@@ -17,10 +17,12 @@ from .gradients import Loaded
 from .hypers import HyperVector
 from .jobs import Mode
 from .layout import make_layout
+from .memory import shards_of
+from .passes import Answer, Report, StepInputs
 from .presence import Places
-from .recording import Answer, Recording, Report, StepInputs
+from .recording import Recording
 from .script import Script
-from .storage import Storage, shards_of
+from .storage import Storage
 from .worker import PlainInputs, StepContext, Worker
 
 
@@ -28,7 +30,7 @@ class SamPhase(NamedTuple):
     """Where a call stands in a step with SAM. The defaults are those of any other step."""
 
     perturbs: bool = False  # True for the first pass.
-    # The first pass saves the weights here. If the step gets it, large leaves are still moved.
+    # The first pass saves the weights here. The step gets it too if it is to undo the offset.
     backup: Backup | None = None
     was_open: Mapping[int, Tensor] = {}  # The gates' answers in the first pass, by position.
 
@@ -73,9 +75,9 @@ class Executor:
         )
         backup = phase.backup if phase.perturbs else None
         saved = phase.backup.copies if phase.backup and not phase.perturbs else None
-        fused = (
-            self._fused_bundles(given.hypers) if layout.torch_fused and not phase.perturbs else ()
-        )
+        fused: tuple[Bundle, ...] = ()
+        if layout.torch_fused and not phase.perturbs:
+            fused = self._fused_bundles(given.hypers)
         mode = Mode(phase.perturbs, saved is not None, fused)
         answers: list[Answer] = []
         key: Hashable = mode, given.form()
@@ -87,12 +89,12 @@ class Executor:
                 buffer.zero_()  # Scratch is zero unless a first pass has filled it.
         fastest = self.fastest_path()
         if fastest is Path.NATIVE and layout.is_all_native and script.native is not None:
-            use = script, is_whole, given.hypers is self.hypers.uploaded
-            if use not in presence.prepared:
+            form = script, is_whole, given.hypers is self.hypers.uploaded
+            if form not in presence.prepared:
                 lasting = self._lasting(given)
                 scalars = storage.scalars if is_whole else None
-                presence.prepared[use] = script.native.bound(places, grads, lasting, scalars)
-            bound = presence.prepared[use]
+                presence.prepared[form] = script.native.bound(places, grads, lasting, scalars)
+            bound = presence.prepared[form]
             if bound is not None:
                 if backup is not None:
                     backup.save(_weights_in(places, layout.perturbed()))

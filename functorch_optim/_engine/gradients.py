@@ -13,9 +13,10 @@ from .._trees.pairs import as_pairs
 from .._trees.shards import local
 from .blocks import Grads
 from .layout import Layout
+from .memory import in_memory
 from .presence import Presence
 from .sparse_step import SparseStep
-from .storage import Storage, in_memory
+from .storage import Storage
 from .strides import require_memory
 
 # Steps in the backward pass go through many presences in turn, and a mixture of experts has a new
@@ -25,10 +26,10 @@ _MOST_PRESENCES = 256
 
 
 class Loaded(NamedTuple):
-    """The gradients of a step, of which the packs hold theirs already."""
+    """The gradients of a step. Those of small leaves have been copied into their packs."""
 
     grads: Grads  # They are dense, real, and this rank's shards.
-    sparse: SparseStep | None  # It has those that stay sparse.
+    sparse: SparseStep | None  # The gradients that stay sparse.
     presence: Presence
 
 
@@ -44,7 +45,7 @@ def load_gradients(
     plan = layout.plan
     rows: dict[int, SparseRows] = {}
     if only is not None:
-        given = [grad if own else None for grad, own in zip(given, only, strict=True)]
+        given = [grad if is_taken else None for grad, is_taken in zip(given, only, strict=True)]
     grads: list[Any] = list(map(as_pairs, given)) if plan.complex_leaves else list(given)
     # One loop serves the usual step, in which all gradients are there and dense.
     present = [grad is not None and not grad.is_sparse for grad in grads]
@@ -57,7 +58,8 @@ def load_gradients(
     presence = storage.presences.get(key)
     if presence is None:
         if len(storage.presences) >= min(_MOST_PRESENCES, _MOST_FLAGS // len(present) + 1):
-            storage.presences.popitem()  # A cycle that is too long still finds most of its own.
+            # Evict the newest, so that a repeating sequence longer than the cache mostly hits.
+            storage.presences.popitem()
         presence = storage.presences[key] = Presence(layout, storage.trainable, present, only, rows)
     for i in presence.zeroed:
         grads[i] = torch.zeros_like(storage.shards[i])
@@ -70,7 +72,7 @@ def load_gradients(
         for pack in presence.packs:
             pack.load(grads, presence.complete)
     except RuntimeError:
-        # Checking a thousand small gradients costs more than copying them, so it waits.
+        # Checking a thousand small gradients costs more than copying them, so only a failure does.
         for name, grad in zip(plan.leaves.names, grads, strict=True):
             if grad is not None:
                 check_tensor(name, grad, "grads")

@@ -30,17 +30,20 @@ class HyperVector:
     def __init__(self, plan: Plan) -> None:
         self._table = plan.table
         self._device = plan.device
-        self.schedules = schedules = _schedule_formulas(plan)
+        self.schedules = _schedule_formulas(plan)
         self.called: dict[Hashable, Tensor] = {}  # What Python's schedules gave in this step.
-        self.traced = {
-            i: schedules[id(value.given)]
-            for i, (value, *_) in enumerate(plan.table.rows)
-            if value.scheduled and value.has_plain_factors and schedules[id(value.given)].graph
-        }
-        self._places = [
-            {name: at if isinstance(at, int) else self._indices(at) for name, at in own.items()}
-            for own in plan.table.places()
-        ]
+        self.traced: dict[int, ScheduleFormula] = {}  # By row.
+        for i, (value, *_) in enumerate(plan.table.rows):
+            if (
+                value.scheduled
+                and value.has_plain_factors
+                and self.schedules[id(value.given)].graph
+            ):
+                self.traced[i] = self.schedules[id(value.given)]
+        # For each stage and hyperparameter: its row, or the row for each leaf.
+        self._places: list[dict[str, int | Tensor]] = []
+        for rows in plan.table.places():
+            self._places.append({name: self._as_index(at) for name, at in rows.items()})
         self._traced_rows = self._indices(list(self.traced))
         # These stay in their places in memory, where a CUDA graph can read them.
         self.uploaded = torch.empty(
@@ -49,22 +52,26 @@ class HyperVector:
         self._other_rows: dict[tuple[int, ...], Tensor] = {}
         self._upload()
 
+    def _as_index(self, rows: int | Sequence[int]) -> int | Tensor:
+        return rows if isinstance(rows, int) else self._indices(rows)
+
     def _indices(self, rows: Sequence[int]) -> Tensor:
         return as_device_tensor(rows, self._device, torch.int64)
 
     def _upload(self) -> None:
-        numbers: list[float | None] = [  # `None` stands for a tensor or a schedule.
-            value.scaled(value.given)
-            if is_number(value.given) and value.has_plain_factors
-            else None
-            for value, *_ in self._table.rows
-        ]
+        numbers: list[float | None] = []  # `None` stands for a tensor or a schedule.
+        for value, *_ in self._table.rows:
+            is_known = is_number(value.given) and value.has_plain_factors
+            numbers.append(value.scaled(value.given) if is_known else None)
         others = tuple([i for i, n in enumerate(numbers) if n is None and i not in self.traced])
         if others and others not in self._other_rows:
             self._other_rows[others] = self._indices(others)
-        known, dtype = [number or 0 for number in numbers], self.uploaded.dtype
+        known = [number or 0 for number in numbers]
+        dtype = self.uploaded.dtype
         uploaded(torch.tensor(known, dtype=dtype, device="cpu"), self._device, dtype, self.uploaded)
-        self.numbers, self._others, self._version = numbers, others, self._table.version
+        self.numbers = numbers
+        self._others = others
+        self._version = self._table.version
 
     def begin_step(self) -> None:
         """A schedule is called once a step, even if SAM or a backward pass asks for it again."""
@@ -92,7 +99,7 @@ class HyperVector:
 
     def split(self, vector: Tensor) -> list[Values]:
         """For each stage, its hyperparameters."""
-        return [{name: vector[place] for name, place in own.items()} for own in self._places]
+        return [{name: vector[place] for name, place in rows.items()} for rows in self._places]
 
     def _samples(self, rows: Sequence[int], counts: Mapping[str, Tensor]) -> dict[Hashable, Tensor]:
         samples: dict[Hashable, Tensor] = {}
@@ -115,6 +122,7 @@ class HyperVector:
     def _filled(
         self, vector: Tensor, rows: Sequence[int], indices: Tensor, counts: Mapping[str, Tensor]
     ) -> Tensor:
-        samples, table = self._samples(rows, counts), self._table.rows
+        samples = self._samples(rows, counts)
+        table = self._table.rows
         values = [table[i].value.scaled(samples[table[i].sample]) for i in rows]
         return vector.index_put((indices,), torch.stack(values))

@@ -14,6 +14,7 @@ from .._precision.random_bits import RANDOM_KEY
 from .._rule.numerics import scalar_dtype, working_dtype
 from .._step.program import StageInputs
 from .._tracing.tracer import Tracer
+from .._trees.shards import Sharding
 from .backends.sections import Path, kernel_for
 from .bundles import Bundle
 from .distributed.sharding import add_across_ranks
@@ -158,7 +159,8 @@ class JobMaker:
         hook = "measure" if entry.measures else "update_leaf"
         places = []
         for name, scalar in values.items():
-            if template.draws if name == RANDOM_KEY else template.formula.reads(hook, name):
+            is_read = template.draws if name == RANDOM_KEY else template.formula.reads(hook, name)
+            if is_read:
                 places.append((name, columns.add(scalar)))
         return template._replace(
             columns=tuple(places),
@@ -202,23 +204,33 @@ def _has_graph(bundle: Bundle, entry: Waiting) -> bool:
 
 def sums_of(layout: Layout, stage: Stage, partials: Sequence[Tensor]) -> Tensor:
     """The stage's sums, from the partial sums of each of its bundles. `as_rows` divides them."""
-    device, count = layout.plan.device, len(stage.rule.sums)
-    totals, dtype = [], scalar_dtype(device)
+    dtype = scalar_dtype(layout.plan.device)
+    totals = []
     # Every rank makes the same collectives, one for each sharding, whatever its shards hold.
     for sharding in layout.shardings:
-        mine = [
-            (flat if count == 1 else flat.view(count, -1)).to(device)
-            for bundle, flat in zip(layout.bundles_at[stage.position], partials, strict=True)
-            if bundle.signature.sharding == sharding and flat.numel()
-        ] or [torch.zeros(count, 0, dtype=dtype, device=device).squeeze(0)]
-        terms = torch.cat(mine, -1) if mine[1:] else mine[0]
+        terms = _terms_of(layout, stage, partials, sharding)
         if stage.rule.sums_per_leaf:
             rows = terms if terms.ndim == 2 else terms[None]
             total = leaf_sums(rows.to(dtype), layout.by_leaf[stage.position, sharding])
         else:
             total = terms.sum(-1, dtype=dtype)
         totals.append(add_across_ranks(total, sharding))
-    return torch.stack(totals).sum(0) if totals[1:] else totals[0]
+    return torch.stack(totals).sum(0) if len(totals) > 1 else totals[0]
+
+
+def _terms_of(
+    layout: Layout, stage: Stage, partials: Sequence[Tensor], sharding: Sharding | None
+) -> Tensor:
+    """The partial sums of one sharding's bundles. With several sums, there is a row for each."""
+    device = layout.plan.device
+    count = len(stage.rule.sums)
+    parts = []
+    for bundle, flat in zip(layout.bundles_at[stage.position], partials, strict=True):
+        if bundle.signature.sharding == sharding and flat.numel():
+            parts.append((flat if count == 1 else flat.view(count, -1)).to(device))
+    if not parts:
+        return torch.zeros(count, 0, dtype=scalar_dtype(device), device=device).squeeze(0)
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
 def as_rows(sums: Tensor) -> Sequence[Tensor]:

@@ -24,14 +24,13 @@ class Kernel:
 
     def __init__(self, spec: KernelSpec, batch_size: int = 0) -> None:
         """`batch_size` bounds the elements of one call, and so its temporaries."""
-        self.spec, self._batch_size = spec, batch_size
+        self.spec = spec
+        self._batch_size = batch_size
         # These are the columns on which hooks branch, if this class is to call those.
-        self._branches = {
-            column
-            for stage in (spec.stages if type(self) is Kernel else ())
-            for name, column in stage.columns
-            if name in stage.formula.rule.branch_scalars
-        }
+        self._branches: set[int] = set()
+        for stage in spec.stages if type(self) is Kernel else ():
+            branches = stage.formula.rule.branch_scalars
+            self._branches.update(column for name, column in stage.columns if name in branches)
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
         """The pieces in their order, divided into what one call takes."""
@@ -46,18 +45,20 @@ class Kernel:
         return batches
 
     def prepared(self, table: Tensor, batches: Sequence[Batch]) -> Calls:
-        """It serves all tables and gradients with the forms of these, and keeps neither."""
+        """The result serves all tables and gradients with the forms of these, and keeps none."""
         places = [[piece[1:] for piece in batch] for batch in batches]
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
-            run, rest = functools.partial(self._run, table), iter(grads)
+            run = functools.partial(self._run, table)
+            rest = iter(grads)
             if self._branches and places and not (table.is_meta or is_traced()):
                 # A GPU is waited for once, and not for each leaf.
                 run = functools.partial(self._run_branches, table, table.tolist())
-            return [
-                functools.partial(run, [Piece(next(rest), *place) for place in own])
-                for own in places
-            ]
+            made: list[Call] = []
+            for of_batch in places:
+                pieces = [Piece(next(rest), *place) for place in of_batch]
+                made.append(functools.partial(run, pieces))
+            return made
 
         return calls
 
@@ -71,7 +72,8 @@ class Kernel:
 
     def results(self, table: Tensor, pieces: Sequence[Piece]) -> list[Result]:
         calls = self.prepared(table, self.batches(pieces))
-        return [own for call in calls(table, [piece.grad for piece in pieces]) for own in call()]
+        grads = [piece.grad for piece in pieces]
+        return [result for call in calls(table, grads) for result in call()]
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         return [run_kernel(self.spec, table, piece) for piece in batch]

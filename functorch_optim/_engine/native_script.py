@@ -14,9 +14,9 @@ from .._tracing.tracer import in_isolation
 from .backends.native import GradientTable, NativeKernel
 from .backends.sections import Path
 from .bundles import Bundle
+from .passes import Pass, Report
 from .pieces import Piece
 from .presence import Places
-from .recording import Pass, Report
 from .worker import Worker
 
 

@@ -30,19 +30,25 @@ class Pack:
     ) -> None:
         """`firsts` are the positions at which the shards begin, if a stage draws."""
         leaves = sorted(leaves, key=lambda i: params[i].shape)  # Like shapes can be stacked.
-        self.signature, self.leaves = signature, leaves
+        self.signature = signature
+        self.leaves = leaves
         self._places = {leaf: place for place, leaf in enumerate(leaves)}
         sizes = [params[i].numel() for i in leaves]
         lengths = [-(-size // ROW) for size in sizes]
         self._starts = [ROW * row for row in itertools.accumulate(lengths, initial=0)]
         self._dtype = working_dtype(signature.dtype)
-        owner = [i for i, length in zip(leaves, lengths, strict=True) for _ in range(length)]
-        fill = [[min(ROW, size - done)] for size in sizes for done in range(0, size, ROW)]
+        owner = []  # For each row, its leaf.
+        fill = []  # For each row, the number of its elements that are no padding.
+        for leaf, size in zip(leaves, sizes, strict=True):
+            for done in range(0, size, ROW):
+                owner.append(leaf)
+                fill.append(min(ROW, size - done))
         self._extra = {
             OWNER: torch.tensor(owner, dtype=torch.int64, device=signature.device),
             FILL: torch.tensor(fill, dtype=self._dtype, device=signature.device).view(-1, 1),
         }
-        self._flattened, self._takes_leaves = signature.draws, not signature.is_elementwise
+        self._flattened = signature.draws
+        self._takes_leaves = not signature.is_elementwise
         if signature.draws:
             spans = [(firsts[i], size) for i, size in zip(leaves, sizes, strict=True)]
             starts = [first + n for first, size in spans for n in range(0, size, ROW)]
@@ -55,7 +61,8 @@ class Pack:
     def release(self) -> None:
         """Drop all memory until the next `bind`."""
         self._params: list[Tensor] = []
-        self._grad = self._weights = torch.empty(0)
+        self._grad = torch.empty(0)
+        self._weights = torch.empty(0)
         self._piece = Piece(self._grad, self._weights, {})
         self._grad_views: list[Tensor] = []
         self._weight_views: list[Tensor] = []
@@ -70,11 +77,15 @@ class Pack:
         """In a tensor like the pack, the views of all leaves, or of those at some places."""
         # One `split_with_sizes` would scatter the state's Python objects over the heap, which
         # slows the check that each step makes of them.
-        flat, views = packed.view(-1), []
+        flat = packed.view(-1)
+        views = []
         for place in range(len(self.leaves)) if chosen is None else chosen:
-            start, param = self._starts[place], self._params[place]
-            own = flat[start : start + param.numel()]
-            views.append(own.view(param.shape) if self._flattened else shaped_like(own, param))
+            start = self._starts[place]
+            param = self._params[place]
+            memory = flat[start : start + param.numel()]
+            views.append(
+                memory.view(param.shape) if self._flattened else shaped_like(memory, param)
+            )
         return views
 
     def bind(
@@ -82,15 +93,18 @@ class Pack:
     ) -> dict[str, list[Tensor]]:
         """Move state into new memory, so that whoever holds the old keeps it as it is."""
         self._params = [params[i] for i in self.leaves]
-        self._grad, self._weights = self._buffer(self._dtype), self._buffer(self.signature.dtype)
+        self._grad = self._buffer(self._dtype)
+        self._weights = self._buffer(self.signature.dtype)
         self._grad_views = self.split(self._grad)
         self._weight_views = self.split(self._weights)
-        self.state, buffers, scales = {}, {}, self.signature.scales
+        self.state = {}
+        buffers = {}
+        scales = self.signature.scales
         for key, tensors in state.items():
             self.state[key] = buffer = self._buffer(tensors[0].dtype, 1 if key in scales else ROW)
             if key in scales:
-                own = buffer.view(-1).split_with_sizes([rows for _, rows in self.runs])
-                views = [view.view(like.shape) for view, like in zip(own, tensors, strict=True)]
+                runs = buffer.view(-1).split_with_sizes([rows for _, rows in self.runs])
+                views = [run.view(like.shape) for run, like in zip(runs, tensors, strict=True)]
             else:
                 views = self.split(buffer)
             buffers[key] = list(map(standalone, views))
@@ -109,7 +123,7 @@ class Pack:
             copy_all(self._grad_views, given)
         else:
             self._grad.zero_()
-            _copy_present(self._grad_views, given)
+            copy_present(self._grad_views, given)
         copy_all(self._weight_views, self._params)
 
     def state_of(self, leaf: int, key: str) -> Tensor:
@@ -123,7 +137,7 @@ class Pack:
             copy_all(self._params, self._weight_views)
         else:
             pairs = zip(self.leaves, self._weight_views, strict=True)
-            _copy_present(self._params, [view if stepped[i] else None for i, view in pairs])
+            copy_present(self._params, [view if stepped[i] else None for i, view in pairs])
 
     def pieces(
         self, grads: Grads, stepped: Sequence[bool] | None, anew: bool
@@ -132,7 +146,7 @@ class Pack:
         piece = self._piece
         if anew:
             piece = piece._replace(grad=self._buffer(self._dtype))
-            _copy_present(self.split(piece.grad), [grads[i] for i in self.leaves])
+            copy_present(self.split(piece.grad), [grads[i] for i in self.leaves])
         if self._takes_leaves:
             chosen = [n for n, i in enumerate(self.leaves) if stepped is None or stepped[i]]
             leaves = [self.leaves[n] for n in chosen]
@@ -145,6 +159,6 @@ class Pack:
         return self.split(updates[0] if updates else self._grad)
 
 
-def _copy_present(targets: Sequence[Tensor], sources: Sequence[Any]) -> None:
+def copy_present(targets: Sequence[Tensor], sources: Sequence[Any]) -> None:
     present = [source is not None for source in sources]
-    copy_all(*[list(itertools.compress(side, present)) for side in (targets, sources)])
+    copy_all(list(itertools.compress(targets, present)), list(itertools.compress(sources, present)))

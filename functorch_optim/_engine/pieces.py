@@ -12,14 +12,17 @@ from .._tracing.formula import Halves, LeafFormula
 
 Output: TypeAlias = Literal["sums", "update", "state", "scratch", "param"]
 NOTHING = frozenset[Output]()
-SUMS, UPDATE = frozenset[Output](["sums"]), frozenset[Output](["update"])
-STATE, SCRATCH = frozenset[Output](["state"]), frozenset[Output](["scratch"])
+SUMS = frozenset[Output](["sums"])
+UPDATE = frozenset[Output](["update"])
+STATE = frozenset[Output](["state"])
+SCRATCH = frozenset[Output](["scratch"])
 PARAM = frozenset[Output](["param"])
 
 # Besides the rules' state, a piece may have operands under these keys.
 SCRATCH_PREFIX = "scratch/"  # It begins the key of a scratch tensor, which all stages share.
 START = "start/"  # The position of the first element in its leaf, or that of each row's.
-OWNER, FILL = "owner/", "fill/"  # For each row of a pack: its leaf, and its real elements.
+OWNER = "owner/"  # For each row of a pack, its leaf.
+FILL = "fill/"  # For each row of a pack, the number of its elements that are no padding.
 TARGET = "target/"  # Where the new weights go, if `param` is SAM's copy of the old ones.
 
 
@@ -31,10 +34,11 @@ class KernelStage(NamedTuple):
     format: Format | None
     residual: str | None  # The key of the operand that the rule sees added to the weights.
     anchors: tuple[str, ...]  # The keys of the operands that move along with its rounding.
-    remembers: str | None  # These two are the stage's own.
-    recalls: str | None
+    remembers: str | None  # The key under which it keeps its input for a later comparison.
+    recalls: str | None  # The key of the kept update with which it compares its input.
     needs_gather: bool  # Whether it needs whole leaves, which ranks shard or share out.
-    halves: Halves | None = None  # If so, what spares some of its state the journey.
+    # The elementwise half of the hook runs on the shards, so its state is never sent between ranks.
+    halves: Halves | None = None
     # The layout leaves the rest to each job.
     columns: tuple[tuple[str, int], ...] = ()  # Each scalar's column in the table.
     on: int | None = None  # The columns of the two flags in `StageInputs`.
@@ -60,14 +64,15 @@ class KernelStage(NamedTuple):
         """Two stages that do this one's work, of which the first runs on shards, or else itself."""
         if self.halves is None:
             return (self,)
-        keys, own = self.halves.first_keys, self._replace(halves=None)
+        keys = self.halves.first_keys
+        whole = self._replace(halves=None)
         stored = keys | {key + ending for key in keys for ending in (CODES, SCALES)}
         early = tuple([entry for entry in self.state if entry[0] in stored])
         late = tuple([entry for entry in self.state if entry not in early])
-        first = own._replace(
+        first = whole._replace(
             formula=self.halves.first, state=early, needs_gather=False, passes=None
         )
-        second = own._replace(formula=self.halves.second, state=late)
+        second = whole._replace(formula=self.halves.second, state=late)
         return first, second._replace(format=None, residual=None, remembers=None)
 
 
@@ -91,8 +96,10 @@ class KernelSpec:
 
     def without_writes(self) -> "KernelSpec":
         """A kernel that returns all that this one needs for its writes."""
-        state = STATE if (self.returns | self.writes) & (STATE | SCRATCH) else NOTHING
-        return self.narrowed(self.stages, self.returns & SUMS or UPDATE | state, NOTHING)
+        if "sums" in self.returns:
+            return self.narrowed(self.stages, SUMS, NOTHING)
+        needs_state = (self.returns | self.writes) & (STATE | SCRATCH)
+        return self.narrowed(self.stages, UPDATE | STATE if needs_state else UPDATE, NOTHING)
 
     @functools.cached_property
     def keys(self) -> tuple[str, ...]:
@@ -100,8 +107,12 @@ class KernelSpec:
         keys = [key for stage in self.stages for key in (*stage.written_keys, stage.residual)]
         remembered = [stage.remembers for stage in self.stages]
         keys += [stage.recalls for stage in self.stages if stage.recalls not in remembered]
-        keys += [START] * any(stage.draws for stage in self.stages)
-        keys += [OWNER, FILL] * self.packed + [TARGET] * self.has_target
+        if any(stage.draws for stage in self.stages):
+            keys.append(START)
+        if self.packed:
+            keys += [OWNER, FILL]
+        if self.has_target:
+            keys.append(TARGET)
         return tuple(dict.fromkeys(filter(None, keys)))
 
     @functools.cached_property
@@ -171,7 +182,7 @@ class Result(NamedTuple):
         """One piece's result, out of one that has a list or a stack in the place of each tensor."""
         return Result(
             None if self.update is None else self.update[i],
-            {key: own[i] for key, own in self.state.items()},
-            {key: own[i] for key, own in self.remembered.items()},
-            [own[i] for own in self.sums],
+            {key: stack[i] for key, stack in self.state.items()},
+            {key: stack[i] for key, stack in self.remembered.items()},
+            [stack[i] for stack in self.sums],
         )

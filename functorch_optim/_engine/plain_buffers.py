@@ -19,13 +19,17 @@ class PlainBuffers:
     """
 
     def __init__(self) -> None:
-        self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def settled(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
         """`new` holds copies that nothing else refers to."""
-        free, states, targets, sources = dict(self._own.items()), {}, [], []
+        free = dict(self._copies.items())
+        states = {}
+        targets = []
+        sources = []
         for key, state in new.items():
-            flat, before = flatten(state), flatten(old[key])
+            flat = flatten(state)
+            before = flatten(old[key])
             buffers = dict(zip(before.numbered_paths, before.values, strict=True))
             leaves = list(flat.values)
             for i, (path, leaf) in enumerate(zip(flat.numbered_paths, leaves, strict=True)):
@@ -33,7 +37,7 @@ class PlainBuffers:
                     buffer = free.pop(id(buffers.get(path)), None)
                     if buffer is None or _form(buffer) != _form(leaf):
                         check_warm(leaf.device)
-                        self._own[id(leaf)] = leaf
+                        self._copies[id(leaf)] = leaf
                     elif type(leaf) is Tensor and leaf.layout == torch.strided:
                         leaves[i] = buffer
                         targets.append(buffer)

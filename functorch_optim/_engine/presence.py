@@ -33,12 +33,14 @@ class Presence:
         sparse: Collection[int],
     ) -> None:
         """`only` flags the leaves that this call takes, if other calls take the rest."""
-        plan, taken = layout.plan, trainable if only is None else only
-        self._layout, self.complete = layout, present == trainable
+        plan = layout.plan
+        taken = trainable if only is None else only
+        self._layout = layout
+        self.complete = present == trainable
         self.stepped = taken if plan.runs_without_grads else present
         self.zeroed: list[int] = []
         if not self.complete and plan.runs_without_grads:
-            # A pack zeroes its own rows, but plain functions need a tensor for each leaf.
+            # A pack zeroes its rows by itself, but plain functions need a tensor for each leaf.
             leaves = range(len(present)) if plan.plain else layout.singles
             lacking = [i for i in leaves if not present[i] and i not in sparse]
             self.zeroed = [i for i in lacking if taken[i]]
@@ -53,16 +55,18 @@ class Presence:
 
         # These are the flags of `StepInputs`. A compiled kernel always selects on the first, so a
         # missing gradient compiles nothing new.
-        self.has_grad = self.only = self.is_dense = None
+        self.has_grad: Tensor | None = None
+        self.only: Tensor | None = None
+        self.is_dense: Tensor | None = None
         if layout.compiled or not self.complete:
-            self.has_grad = uploaded([own or i in sparse for i, own in enumerate(present)])
+            self.has_grad = uploaded([present[i] or i in sparse for i in range(len(present))])
         if only is not None and plan.runs_without_grads:
             self.only = uploaded(only)
         if sparse:
             self.is_dense = uploaded([i not in sparse for i in range(len(present))])
 
         self.has_same_forms: Callable[..., bool] = lambda *large: False
-        # The calls that are ready but for the table and the gradients. Their users choose the keys.
+        # These calls are ready but for the table and the gradients. Their callers choose the keys.
         self.prepared: dict[Hashable, Any] = {}
         self._places: dict[bool, Places] = {}
         self._slicers: dict[Bundle, Callable[[Grads], Sequence[Tensor]]] = {}
@@ -71,7 +75,9 @@ class Presence:
         """Forget what was prepared, unless it was for gradients of these forms."""
         if not self.has_same_forms(*large):
             self.has_same_forms = lambda *large: False  # An interrupt may hit the next line.
-            self.prepared, self._places, self._slicers = {}, {}, {}
+            self.prepared = {}
+            self._places = {}
+            self._slicers = {}
             self.has_same_forms = form_check(large)
 
     def sliced(
@@ -84,18 +90,18 @@ class Presence:
         places = self._places.get(saved is None)
         if places is not None:
             return places, {bundle: slicer(grads) for bundle, slicer in self._slicers.items()}
-        pieces = {bundle: self._pieces(bundle, grads) for bundle in self._layout.bundles}
-        present = {bundle: list(filter(None, own)) for bundle, own in pieces.items()}
-        self._slicers = {b: self._slicer(b, grads, own) for b, own in present.items()}
-        for bundle in self._layout.perturbed():
-            if saved is not None and not bundle.packed:
-                pieces[bundle] = [
-                    Piece(grad, saved[param], {**state, TARGET: param}, row)
-                    for grad, param, state, row, _ in filter(None, pieces[bundle])
-                ]
-        places = {bundle: [piece and piece[1:] for piece in own] for bundle, own in pieces.items()}
-        self._places[saved is None] = places
-        return places, {b: [piece.grad for piece in own] for b, own in present.items()}
+        new_places: dict[Bundle, Sequence[Place | None]] = {}
+        slices: dict[Bundle, Sequence[Tensor]] = {}
+        for bundle in self._layout.bundles:
+            pieces = self._pieces(bundle, grads)
+            present = list(filter(None, pieces))
+            self._slicers[bundle] = self._slicer(bundle, grads, present)
+            slices[bundle] = [piece.grad for piece in present]
+            if saved is not None and not bundle.packed and bundle in self._layout.perturbed():
+                pieces = [_from_copy(piece, saved) for piece in present]
+            new_places[bundle] = [None if piece is None else piece[1:] for piece in pieces]
+        self._places[saved is None] = new_places
+        return new_places, slices
 
     def _pieces(self, bundle: Bundle, grads: Grads) -> list[Piece | None]:
         pieces = bundle.pieces(grads, None if self.complete else self.stepped)
@@ -115,10 +121,16 @@ class Presence:
         whole: list[Any] = [grads[leaf] for leaf in leaves]
         if len(whole) != len(slices) or not all(map(_is_reshaped, whole, slices)):
             return functools.partial(_slices, bundle)
-        if [own.shape for own in slices] == [own.shape for own in whole]:
+        if [x.shape for x in slices] == [x.shape for x in whole]:
             return lambda grads: list(map(grads.__getitem__, leaves))  # type: ignore[arg-type]
         like = [piece.param for piece in pieces]  # `view` takes four times as long to read a shape.
         return lambda grads: list(map(Tensor.view_as, map(grads.__getitem__, leaves), like))  # type: ignore[arg-type]
+
+
+def _from_copy(piece: Piece, saved: Mapping[Tensor, Tensor]) -> Piece:
+    """The kernel reads SAM's copy of the weights, and writes the parameter."""
+    state = {**piece.state, TARGET: piece.param}
+    return Piece(piece.grad, saved[piece.param], state, piece.row)
 
 
 def _slices(bundle: Bundle, grads: Grads) -> list[Tensor]:

@@ -6,12 +6,10 @@ The scalar work goes into one FX graph. Whatever a pass finds is a further input
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from .._plan.stage import Stage
 from .._plan.table import Values
@@ -26,54 +24,11 @@ from .hypers import HyperVector
 from .jobs import JobMaker, Jobs, Mode, Waiting, as_rows, sums_of
 from .known_norm import KnownNorm, formulas_of, measures_norm, place_of_norm
 from .layout import Layout
+from .passes import Answer, Pass, Report, StepInputs
 from .pieces import NOTHING, PARAM, SCRATCH, STATE, SUMS, UPDATE, Output
 from .worker import Worker
 
-Answer: TypeAlias = Mapping[Any, Tensor]  # What a pass hands back to the scalar work.
 _NO_ANSWER: Answer = {}
-
-
-class StepInputs(NamedTuple):
-    """The tensors from which a step's scalar work starts. `Inputs` explains most of them."""
-
-    hypers: Tensor  # What `HyperVector.current` gives.
-    has_grad: Tensor | None
-    only: Tensor | None
-    loss: Tensor | None
-    is_dense: Tensor | None  # If some leaves step on the rows of a sparse gradient, the others.
-    scalars: Mapping[str, Tensor]
-    was_open: Mapping[int, Tensor]
-
-    def flat(self) -> list[Tensor]:
-        optional = [tensor for tensor in self[:5] if tensor is not None]
-        return [*optional, *self.scalars.values(), *self.was_open.values()]
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "StepInputs":
-        given: Any = self
-        mapped: StepInputs = map_aggregate(
-            given, lambda x: function(x) if isinstance(x, Tensor) else x
-        )
-        return mapped
-
-    def form(self) -> tuple[Any, ...]:
-        return *map(type, self[1:5]), *self.was_open
-
-
-class Report(NamedTuple):
-    """What a step's scalar work has found."""
-
-    outcome: Outcome
-    hypers: Tensor
-    upcoming: Mapping[Any, Tensor]  # What `HyperVector.upcoming` gives.
-
-
-class Pass(NamedTuple):
-    """A call of one of the worker's methods, with nodes of the graph in the place of tensors."""
-
-    method: Callable[..., Answer | None]
-    arguments: tuple[Any, ...]
-    # The inputs of the graph that its answer fills, or `None` if only running it can tell.
-    answer: Mapping[Any, Node] | None
 
 
 class _Watching(NamedTuple):
@@ -106,8 +61,12 @@ class Recording:
         answers: Sequence[Answer],
     ) -> None:
         """`answers` are those of the first passes, if the step has made some already."""
-        self._layout, self._formulas, self._mode, self._answers = layout, formulas, mode, answers
-        self.tracer, self.passes = Tracer({} if layout.compiled else WITHOUT_NUMBERS), list[Pass]()
+        self._layout = layout
+        self._formulas = formulas
+        self._mode = mode
+        self._answers = answers
+        self.tracer = Tracer({} if layout.compiled else WITHOUT_NUMBERS)
+        self.passes = list[Pass]()
         self.on_cpu = all(bundle.signature.on_cpu for bundle in layout.bundles)
         self._stages = layout.plan.first_pass if mode.perturbs else layout.plan.main_pass
         self.report: Any = None  # With nodes for tensors, if the recording reaches the end.
@@ -132,14 +91,16 @@ class Recording:
             signature = job.bundle.signature
             has_equal_hypers = not (signature.goes_by_shape or signature.is_all_native)
             pairs = zip(columns, self.tracer.nodes_of(columns), strict=True)
-            job.shared = tuple(
-                [not x.ndim or (has_equal_hypers and n not in varying) for x, n in pairs]
-            )
+            shared = [not x.ndim or (has_equal_hypers and node not in varying) for x, node in pairs]
+            job.shared = tuple(shared)
 
     def _run(self, hypers: HyperVector, rate_metrics: bool) -> Report:
         """Without `rate_metrics`, param groups show the rates, and need the upcoming ones."""
-        layout, plan, given = self._layout, self._layout.plan, self._given
-        vector, perturbs = hypers.completed(given.hypers, given.scalars), self._mode.perturbs
+        layout = self._layout
+        plan = self._layout.plan
+        given = self._given
+        vector = hypers.completed(given.hypers, given.scalars)
+        perturbs = self._mode.perturbs
         inputs = Inputs(
             hypers.split(vector),
             given.scalars,
@@ -158,14 +119,16 @@ class Recording:
         upcoming = {} if rate_metrics else hypers.upcoming({**given.scalars, **scalars})
         # A hook may hand back its old scalar state, which the engine is about to overwrite.
         old = set(map(Tensor.untyped_storage, given.scalars.values()))
-        scalars, rates = (_apart_from(old, scalars), _apart_from(old, rates))
+        scalars = _apart_from(old, scalars)
+        rates = _apart_from(old, rates)
         return Report(Outcome(scalars, {}, rates), vector, upcoming)
 
     def _pass(
         self, method: Callable[..., Any], *arguments: Any, guess: Answer | None = _NO_ANSWER
     ) -> Answer:
         """List a pass. The rest of the recording holds if its answer has the keys of `guess`."""
-        index, nodes = len(self.passes), self.tracer.nodes_of(arguments)
+        index = len(self.passes)
+        nodes = self.tracer.nodes_of(arguments)
         answer = self._answers[index] if index < len(self._answers) else guess
         if answer is None:
             self.passes.append(Pass(method, nodes, None))
@@ -236,7 +199,8 @@ class Recording:
     def apply(self, inputs: StageInputs) -> None:
         if inputs.stage.members:
             self._applied[inputs.stage.position] = self._for_dense(inputs)
-            self._for_rows += [] if self._given.is_dense is None else [self._for_sparse(inputs)]
+            if self._given.is_dense is not None:
+                self._for_rows.append(self._for_sparse(inputs))
         if self._known_norm is not None and not self._known_norm.survives(inputs):
             self._known_norm = None
         trial = self._layout.trial
@@ -257,7 +221,8 @@ class Recording:
             sums = self._measured_at_the_end(inputs)
         else:
             sums = self._measured(inputs)
-        self._by_leaf += sums if rule.sums_per_leaf else []
+        if rule.sums_per_leaf:
+            self._by_leaf += sums
         return sums
 
     def _measured(self, inputs: StageInputs) -> Sequence[Tensor]:
@@ -304,7 +269,7 @@ class Recording:
         return as_rows(self._pass(Worker.measure_on_ranks, jobs, stage.position, guess=guess)[0])
 
     def _partial_sums(self, inputs: StageInputs) -> list[Tensor]:
-        """Those of each bundle. If the next stage will ask for a norm, the pass takes that too."""
+        """The partial sums of each bundle, in a pass that also takes the next stage's norm."""
         layout = self._layout
         bundles = layout.bundles_at[inputs.stage.position]
         measuring = [self._for_dense(inputs)]
@@ -333,12 +298,9 @@ class Recording:
         if following is None or following.plain is not None or following.members != stage.members:
             return None
         changes_nothing = all(formula.changes_nothing for formula in formulas_of(layout, stage))
-        draws = following.position in layout.plan.drawing
-        return (
-            following
-            if changes_nothing and measures_norm(layout, following) and not draws
-            else None
-        )
+        if not changes_nothing or following.position in layout.plan.drawing:
+            return None
+        return following if measures_norm(layout, following) else None
 
     def _only_watches(self, stage: Stage) -> bool:
         """Whether the stage's sums reach only its scalar state, and can wait for the last pass."""
@@ -366,7 +328,8 @@ class Recording:
         return as_rows(sums_of(self._layout, stage, list(partials.values())))
 
     def call(self, inputs: StageInputs, tree_on: Tensor | None) -> Tensor | None:
-        bundles, (stage, values, on, _) = self._layout.bundles, self._for_dense(inputs)
+        bundles = self._layout.bundles
+        stage, values, on, _ = self._for_dense(inputs)
         self._advance([b for b in bundles if self._waits_for(b, Way.WHOLE, Way.IN_ORDER)], True)
         # Computing the new state again at the end is cheaper than keeping it until then.
         stateful = [b for b in bundles if any(b.stages[at].state for at in self._waiting(b))]

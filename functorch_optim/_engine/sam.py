@@ -12,7 +12,7 @@ from .._step.objective import Grads
 from .backup import Backup
 from .engine import Engine, for_lasting_tensors
 from .executor import WITHOUT_SAM, SamPhase
-from .recording import Report
+from .passes import Report
 from .storage import Pinned
 from .worker import PlainInputs
 
@@ -39,7 +39,9 @@ class Perturbation:
     """
 
     def __init__(self, engine: Engine, inputs: PlainInputs) -> None:
-        self.plan, self.engine, self._inputs = engine.plan, engine, inputs
+        self.plan = engine.plan
+        self.engine = engine
+        self._inputs = inputs
         self._backup = Backup(engine.storage.saved_weights)
         # While the weights are moved, this keeps their memory alive, which the model might drop.
         self._memory: Pinned | None = None
@@ -50,7 +52,8 @@ class Perturbation:
         return ascent_is_due(self.plan, self.engine.storage.scalars)
 
     def move(self, grads: Grads, due: Tensor | None) -> Sequence[Tensor]:
-        engine, layout = self.engine, self.engine.layout
+        engine = self.engine
+        layout = self.engine.layout
         self._memory = Pinned(engine.storage)
         engine.keep_for_replays(grads)
         report, _ = engine.step(grads, self._inputs, SamPhase(True, self._backup))
@@ -71,7 +74,8 @@ class Perturbation:
 
         The caller must go on to `step` with these gradients, or else call `settle`.
         """
-        engine, params = self.engine, self._inputs.params
+        engine = self.engine
+        params = self._inputs.params
         if (
             self._phase
             and self.can_fold

@@ -12,7 +12,8 @@ from torch.fx import Node, map_arg
 from .._step.program import Outcome
 from .._tracing.tracer import ancestors, descendants, nodes_in
 from .native_script import NativeScript, native_script
-from .recording import Answer, Recording, Report
+from .passes import Answer, Report
+from .recording import Recording
 from .scalar_code import ScalarCode
 from .worker import Worker
 

@@ -1,6 +1,5 @@
 """A leaf that is stepped where it lies, whole or in slices."""
 
-import itertools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
@@ -39,6 +38,20 @@ class Slicing(NamedTuple):
     def sums_by_row(self) -> bool:
         return self.width not in (None, 1, ROW)
 
+    def sizes_for(self, size: int) -> list[int]:
+        """The sizes of a leaf's pieces, which are about equal."""
+        if not size:
+            return []
+        count = math.ceil(size / self.size)
+        most = SLICE_UNIT * math.ceil(size / count / SLICE_UNIT)
+        sizes = [min(most, size - start) for start in range(0, size, most)]
+        width = self.width or 1
+        rest = size % width
+        if rest and sizes[-1] > width:  # The elements that fill no row are a flat piece.
+            sizes[-1] -= rest
+            sizes.append(rest)
+        return sizes
+
 
 class Single:
     """One leaf, worked on where it lies: in slices if its stages are elementwise, or else whole."""
@@ -46,26 +59,29 @@ class Single:
     def __init__(
         self, signature: Signature, leaf: int, param: Tensor, slicing: Slicing | None, first: int
     ) -> None:
-        self.signature, self.leaves, self.slicing, self.place = signature, [leaf], slicing, 0
+        """`first` is the position at which this rank's shard begins in the flattened leaf."""
+        self.signature = signature
+        self.leaves = [leaf]
+        self.slicing = slicing
+        self.place = 0  # That of its first piece in its bundle.
         self._order = None if param.is_contiguous() else memory_order(param)
-        size, width = param.numel(), 1 if slicing is None else slicing.width or 1
-        slices = 1 if slicing is None else math.ceil(size / slicing.size)
-        most = max(SLICE_UNIT * math.ceil(size / max(slices, 1) / SLICE_UNIT), 1)
-        self._sizes = (
-            [size] if slicing is None else [min(most, size - n) for n in range(0, size, most)]
-        )
-        if size % width and self._sizes[-1] > width:  # What fills no row is a flat piece.
-            self._sizes[-1:] = [self._sizes[-1] - size % width, size % width]
-        starts = list(itertools.accumulate(self._sizes, initial=first))[:-1]
-        self._starts = [
-            _row_starts(start, n // ROW, signature.device)
-            if width == ROW and n >= ROW
-            else positions_on([start], signature.device)
-            for start, n in zip(starts, self._sizes, strict=True)
-            if signature.draws
-        ]
-        self._as_it_is = slicing is not None and not (slicing.width or self._order or slices > 1)
-        self.partials = [n // width if slicing and slicing.sums_by_row else 1 for n in self._sizes]
+        self._sizes = [param.numel()] if slicing is None else slicing.sizes_for(param.numel())
+        width = 1 if slicing is None else slicing.width or 1
+
+        self._starts = []
+        for size in self._sizes if signature.draws else ():
+            if width == ROW and size >= ROW:
+                self._starts.append(_row_starts(first, size // ROW, signature.device))
+            else:
+                self._starts.append(positions_on([first], signature.device))
+            first += size
+
+        is_in_one_piece = slicing is not None and not slicing.width and len(self._sizes) <= 1
+        self._as_it_is = is_in_one_piece and self._order is None
+        # The number of partial sums of each piece, and of the leaf.
+        self.partials = [1] * len(self._sizes)
+        if slicing is not None and slicing.sums_by_row:
+            self.partials = [size // width for size in self._sizes]
         self.runs = [(leaf, sum(self.partials))]
         self.release()
 
@@ -116,22 +132,20 @@ class Single:
         return buffers
 
     def disown_state(self) -> None:
+        """From here on, only the tensors that `bind` has returned keep the state alive."""
         self.state = {key: non_owning(tensor) for key, tensor in self.state.items()}
-        scales = self.signature.scales
-        sliced = {
-            key: self._sliced_scales(tensor) if key in scales else self._sliced(tensor)
-            for key, tensor in self.state.items()
-        }
-        sliced |= {START: self._starts} if self._starts else {}
+        sliced = {}
+        for key, tensor in self.state.items():
+            is_scales = key in self.signature.scales
+            sliced[key] = self._sliced_scales(tensor) if is_scales else self._sliced(tensor)
+        if self._starts:
+            sliced[START] = self._starts
         by_place = self.slicing is not None and self.slicing.side_by_side
-        self._pieces = [
-            (
-                piece,
-                {key: own[i] for key, own in sliced.items()},
-                self.place + i if by_place else self.leaves[0],
-            )
-            for i, piece in enumerate(self._sliced(self._param))
-        ]
+        self._pieces = []
+        for i, weights in enumerate(self._sliced(self._param)):
+            state = {key: slices[i] for key, slices in sliced.items()}
+            row = self.place + i if by_place else self.leaves[0]
+            self._pieces.append((weights, state, row))
 
     def state_of(self, leaf: int, key: str) -> Tensor:
         return self.state[key]

@@ -11,15 +11,17 @@ from .layout import Layout
 
 
 class SparseStep:
-    """Takes copies of those rows through the pure update, beside the kernels of the other leaves.
+    """Takes copies of the touched rows through the pure update, beside the other leaves' kernels.
 
-    Both get the same scalars, and their sums are added. It writes nothing before `write`.
+    The rows and the kernels get the same scalars, and their sums are added. Only `write` writes.
     """
 
     def __init__(
         self, layout: Layout, shards: Sequence[Tensor], rows: Mapping[int, SparseRows]
     ) -> None:
-        plan, self.rows, self._shards = layout.plan, rows, shards
+        plan = layout.plan
+        self.rows = rows
+        self._shards = shards
         self._state: dict[str, dict[str, Tensor]] = {}
         for block in layout.blocks:
             for i in filter(rows.__contains__, block.leaves):
@@ -34,9 +36,10 @@ class SparseStep:
         self.executor.catch_up(list(self.rows))
 
     def write(self) -> None:
-        for i, own in self.rows.items():
-            name, update = self._plan.leaves.names[i], self.executor.updates[i]
+        for i, rows in self.rows.items():
+            name = self._plan.leaves.names[i]
+            update = self.executor.updates[i]
             for key in state_keys(self._plan, i):
-                own.put_into(self._state[key][name], self.executor.state[key][name])
+                rows.put_into(self._state[key][name], self.executor.state[key][name])
             assert update is not None
-            own.put_into(self._shards[i], add_update(self._plan.leaves.tensors[i], update))
+            rows.put_into(self._shards[i], add_update(self._plan.leaves.tensors[i], update))

@@ -62,7 +62,8 @@ class _Step:
     """Keeps an engine bound to the trees that it is called with."""
 
     def __init__(self, tx: GradientTransformation, compiled: bool) -> None:
-        self._tx, self._compiled = tx, compiled
+        self._tx = tx
+        self._compiled = compiled
         self._engine: Engine | None = None
         self._form = Form((), ())
         self._structure: Any = None
@@ -96,13 +97,14 @@ class _Step:
             assert gradient_at is not None
             if (grad_fn := extras.get("grad_fn")) is None:
                 second = gradient_at(point)
-            else:  # It gets the caller's own tree.
+            else:  # The function gets the caller's tree, whose tensors have moved.
                 second = self._pair(engine, tensors, grad_fn(params), "the result of grad_fn")
             second = engine.storage.apart(second)
             weights.fold_into_step(second)
             return second
 
-        weights, with_grad = Perturbation(engine, inputs), torch.is_grad_enabled()
+        weights = Perturbation(engine, inputs)
+        with_grad = torch.is_grad_enabled()
         try:
             chosen = gradients_for_step(weights, first, None if gradient_at is None else objective)
             inner.update(weights.step(chosen, inputs)[1])
@@ -124,7 +126,8 @@ class _Step:
                     return engine, tensors, inner
             except (KeyError, TypeError):  # These are other trees, and the checks below say how.
                 pass
-        leaves, form = leaves_of(params), self._form
+        leaves = leaves_of(params)
+        form = self._form
         tensors = list(leaves.tensors)
         if engine is None or leaves.structure != self._structure or not form.fits(tensors):
             plan = make_plan(self._tx, leaves)
@@ -134,20 +137,27 @@ class _Step:
         checked = checked_state(self._tx, engine.plan, state)
         inner = inner_state(self._tx, engine.plan, state)
         inner.update(checked)  # The caller's own dict is overwritten, like its tensors.
-        self._engine, self._structure, self._form = None, leaves.structure, form
+        self._engine = None
+        self._structure = leaves.structure
+        self._form = form
         self._was_checked = None
-        addresses = engine.storage.addresses
-        self._keys = [key for _, key in addresses]
-        self._names = [leaves.names[i] for i, _ in addresses if i is not None]
-        buffers = engine.bind(tensors, self._read(inner))
-        for (i, key), buffer in zip(addresses, buffers, strict=True):
-            if i is None:
-                inner[key] = buffer
-            else:
-                inner[key][leaves.names[i]] = buffer
-        engine.storage.watch(tensors, buffers)
+        self._bind(engine, leaves.names, tensors, inner)
         self._engine = engine
         return engine, tensors, inner
+
+    def _bind(
+        self, engine: Engine, names: Sequence[str], params: list[Tensor], state: State
+    ) -> None:
+        addresses = engine.storage.addresses
+        self._keys = [key for _, key in addresses]
+        self._names = [names[leaf] for leaf, _ in addresses if leaf is not None]
+        buffers = engine.bind(params, self._read(state))
+        for (leaf, key), buffer in zip(addresses, buffers, strict=True):
+            if leaf is None:
+                state[key] = buffer
+            else:
+                state[key][names[leaf]] = buffer
+        engine.storage.watch(params, buffers)
 
     def _read(self, state: State) -> list[Tensor]:
         """The tensors at the engine's addresses: first the leaves', then the tree's."""

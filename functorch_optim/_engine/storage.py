@@ -1,6 +1,5 @@
 """The engine's hold on parameters and state. It points into their memory, and owns none of it."""
 
-import bisect
 import itertools
 import operator
 import weakref
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from .._compat.torch_private import copy_all, is_efficient_zero, non_owning
+from .._compat.torch_private import copy_all, non_owning
 from .._plan.plan import Plan
 from .._rule.numerics import initial_scalar, scalar_dtype
 from .._trees.leaves import is_dtensor
@@ -20,83 +19,14 @@ from .blocks import Grads
 from .bundles import Block
 from .distributed.owners import Deal
 from .layout import Layout
+from .memory import Extents, check_writable, in_memory, shards_of
 from .pieces import SCRATCH_PREFIX
 from .presence import Presence
-from .strides import require_memory, standalone
+from .strides import standalone
 from .watch import Watch
 
 Item = TypeVar("Item")
 Address: TypeAlias = tuple[int | None, str]  # A leaf, or `None` for the tree, and a state key.
-
-
-def check_writable(plan: Plan, shards: Sequence[Tensor]) -> None:
-    seen: dict[tuple[torch.device, int], str] = {}
-    for name, shard, frozen in zip(plan.leaves.names, shards, plan.frozen, strict=True):
-        if not frozen and type(shard) is Tensor:
-            require_memory(shard, repr(name))
-        if frozen or not (shard.numel() and shard.data_ptr()):  # A meta tensor has no memory.
-            continue
-        if 0 in (strides := shard.stride()) and any(
-            size > 1 and not step for size, step in zip(shard.shape, strides, strict=True)
-        ):
-            raise ValueError(f"{name!r} is an expanded view, which cannot be written to. Clone it.")
-        twin = seen.setdefault((shard.device, shard.data_ptr()), name)
-        if twin != name:
-            raise ValueError(
-                f"{twin!r} and {name!r} share memory, so an in-place step would update it twice. "
-                "List a tied weight once, as named_parameters() does."
-            )
-
-
-def in_memory(tensor: Tensor) -> Tensor:
-    """The tensor with its values where a compiled kernel looks: autograd has two lazy forms."""
-    if is_efficient_zero(tensor):
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-class Extents:
-    """The memory behind some tensors, to tell whether another tensor lies in it."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        storages = [tensor.untyped_storage() for tensor in tensors if tensor.data_ptr()]
-        spans = sorted({(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages})
-        self._starts = [start for start, _ in spans]
-        # At each place, this is where the spans end that begin before it.
-        self._ends = list(itertools.accumulate((end for _, end in spans), max, initial=0))
-        self._outside: list[int] = []  # Gradients mostly come back to the same addresses.
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return self._holds_any([tensor.data_ptr()])
-
-    def holds_any(self, tensors: Sequence[Tensor]) -> bool:
-        pointers = list(map(Tensor.data_ptr, tensors))
-        if pointers == self._outside:
-            return False
-        if self._holds_any(pointers):
-            return True
-        self._outside = pointers
-        return False
-
-    def _holds_any(self, pointers: Sequence[int]) -> bool:
-        places = map(bisect.bisect_right, itertools.repeat(self._starts), pointers)
-        return any(map(operator.lt, pointers, map(self._ends.__getitem__, places)))
-
-
-def shards_of(plan: Plan, params: Sequence[Tensor]) -> list[Tensor]:
-    """This rank's shard of each leaf. A frozen leaf is never looked at, and has an empty one."""
-    nothing = torch.empty(0, device="meta")
-    shards = [
-        nothing if still else local(params[i]).detach() for i, still in enumerate(plan.frozen)
-    ]
-    for i in [i for i in plan.complex_leaves if not plan.frozen[i]]:
-        if params[i].is_conj() or is_dtensor(params[i]):
-            raise ValueError(
-                f"The complex {plan.leaves.names[i]!r} is a conjugated view or a DTensor, which "
-                "cannot be stepped in place. Use .resolve_conj(), or torch.view_as_real."
-            )
-        shards[i] = as_pairs(shards[i]).detach()
-    return shards
 
 
 class Storage:
@@ -107,7 +37,8 @@ class Storage:
     """
 
     def __init__(self, plan: Plan, tree_scalars: Sequence[str], as_floats: Sequence[str]) -> None:
-        self._plan, self._as_floats = plan.without_tensors(), as_floats
+        self._plan = plan.without_tensors()
+        self._as_floats = as_floats
         self.trainable = [not frozen for frozen in plan.frozen]
         self.has_dtensors = any(map(is_dtensor, self.trained(plan.leaves.tensors)))
         self.scalars: dict[str, Tensor] = {}
@@ -118,12 +49,12 @@ class Storage:
                 self.addresses += [(i, stage.prefix + name) for name in names]
         self.addresses += [(None, key) for key in tree_scalars]
         self._blocks: Sequence[Block] = ()
-        # The state that the last `bind` has left with its owners, and who those are.
+        # The state that the last `bind` has left with one rank, and that rank's number.
         self._owned: dict[Address, tuple[weakref.ref[Tensor], int]] = {}
         self.release()
 
     def release(self) -> None:
-        """Free all that has the size of the parameters."""
+        """Free every buffer that has the size of the parameters."""
         self._watch: Watch | None = None
         for block in self._blocks:
             block.release()
@@ -138,7 +69,7 @@ class Storage:
         return list(itertools.compress(by_leaf, self.trainable))
 
     def watch(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> None:
-        """End a `bind`, with those of the buffers that `holds` will be given."""
+        """End a `bind`. `state` has the buffers that later calls of `holds` will be given."""
         self._watch = Watch(
             self.trained(params), state, self.memory, self.has_dtensors, self.release
         )
@@ -153,7 +84,8 @@ class Storage:
     def reattach(self, params: Sequence[Tensor], storages: Sequence[Any]) -> None:
         """Undo assignments to `.data`, which a forward pass may make from perturbed weights."""
         for i in self.moved(params):
-            param, old = self.trained(params)[i], self.trained(self.shards)[i]
+            param = self.trained(params)[i]
+            old = self.trained(self.shards)[i]
             with torch.no_grad():
                 data = old.new_empty(0).set_(
                     storages[i], old.storage_offset(), old.shape, old.stride()
@@ -175,58 +107,50 @@ class Storage:
         self, layout: Layout, params: Sequence[Tensor], state: Sequence[Tensor]
     ) -> list[Tensor]:
         """Take over the state at `addresses`, and return the tensors that now hold it."""
-        plan, shards = self._plan, shards_of(self._plan, params)
+        plan = self._plan
+        shards = shards_of(plan, params)
         check_writable(plan, shards)
-        owners = [shard for shard, still in zip(shards, plan.frozen, strict=True) if not still]
-        self.shards = shards = list(map(non_owning, shards))
+        self.shards = list(map(non_owning, shards))
         self._blocks = layout.blocks
+
         held = dict(zip(self.addresses, state, strict=True))
         in_pairs = {(i, key) for i in plan.complex_leaves for key in plan.complex_keys(i)}
-        held |= {address: as_pairs(held[address].detach()) for address in in_pairs}
-        weights, taken = Extents(shards), set[int]()
+        for address in in_pairs:
+            held[address] = as_pairs(held[address].detach())
 
-        def own(leaf: int, key: str, dtype: torch.dtype) -> Tensor:
-            """This rank's shard of a state tensor, in memory that nothing else of the step uses."""
-            if key.startswith(SCRATCH_PREFIX):
-                return torch.zeros_like(shards[leaf], dtype=dtype)
-            tensor = in_memory(local(held[leaf, key], params[leaf]).detach())
-            shared = tensor.data_ptr() in taken or tensor in weights
-            shared = shared or (tensor.is_inference() and not shards[leaf].is_inference())
-            tensor = tensor.to(shards[leaf].device, dtype, copy=shared)
-            taken.add(tensor.data_ptr())
-            return tensor
-
-        for deal, block in [(b.deal, block) for b in layout.bundles for block in b.blocks]:
-            owned = {} if deal is None else self._with_owner(deal, block, params, held)
-            found = {
-                key: [owned[key]] if key in owned else [own(i, key, dtype) for i in block.leaves]
-                for key, dtype in block.signature.state
-            }
-            for key, buffers in block.bind(shards, found).items():
-                for i, buffer in (
-                    zip(block.leaves, buffers, strict=True) if key not in owned else ()
-                ):
-                    held[i, key] = as_shard_of(
-                        buffer, params[i], held.get((i, key), params[i]).shape
-                    )
-            for key, buffer in block.state.items():
-                (self.scratch if key.startswith(SCRATCH_PREFIX) else owners).append(buffer)
-            block.disown_state()
-        self.memory = [weakref.ref(owner.untyped_storage()) for owner in owners]
-        self.written = Extents(owners + self.scratch)
+        adopter = _Adopter(params, self.shards, held)
+        of_the_caller = self.trained(shards)
+        for bundle in layout.bundles:
+            for block in bundle.blocks:
+                owned = self._with_owner(bundle.deal, block, params, held)
+                adopter.bind(block, owned)
+                for key, buffer in block.state.items():
+                    if key.startswith(SCRATCH_PREFIX):
+                        self.scratch.append(buffer)
+                    else:
+                        of_the_caller.append(buffer)
+                block.disown_state()
+        self.memory = [weakref.ref(tensor.untyped_storage()) for tensor in of_the_caller]
+        self.written = Extents(of_the_caller + self.scratch)
         self._bind_scalars(held)
-        held |= {address: torch.view_as_complex(held[address]).detach() for address in in_pairs}
+
+        for address in in_pairs:
+            held[address] = torch.view_as_complex(held[address]).detach()
         return [held[address] for address in self.addresses]
 
     def _with_owner(
-        self, deal: Deal, block: Block, params: Sequence[Tensor], held: dict[Address, Tensor]
+        self, deal: Deal | None, block: Block, params: Sequence[Tensor], held: dict[Address, Tensor]
     ) -> dict[str, Tensor]:
         """Move a leaf's private state to its owner, and return what this rank holds of it."""
-        buffers, leaf = {}, block.leaves[0]
-        for key, dtype in [entry for entry in block.signature.state if entry[0] in deal.owned_keys]:
-            given, owner = held[leaf, key], deal.leaves[leaf].owner
+        buffers = {}
+        leaf = block.leaves[0]
+        for key, dtype in block.signature.state:
+            if deal is None or key not in deal.owned_keys:
+                continue
+            given = held[leaf, key]
+            owner = deal.leaves[leaf].owner
             known, old_owner = self._owned.get((leaf, key), (None, None))
-            # One rank may bind anew by itself, so what is in place must need no collective.
+            # One rank may bind anew by itself, so state that is in place must need no collective.
             is_in_place = known is not None and known() is given and old_owner == owner
             buffers[key] = deal.held_by_owner(leaf, given, is_in_place).to(dtype)
             held[leaf, key] = deal.as_state(buffers[key], params[leaf], given.shape)
@@ -252,6 +176,47 @@ class Storage:
                 buffer = initial_scalar(firsts.get(key, 0.0), plan.device).copy_(held[None, key])
                 scalars[key] = held[None, key] = buffer
         self.scalars = scalars
+
+
+class _Adopter:
+    """Moves state into the blocks, and puts the tensors that then hold it back into `held`."""
+
+    def __init__(
+        self, params: Sequence[Tensor], shards: Sequence[Tensor], held: dict[Address, Tensor]
+    ) -> None:
+        self._params = params
+        self._shards = shards
+        self._held = held
+        self._weights = Extents(shards)
+        self._taken: set[int] = set()
+
+    def bind(self, block: Block, owned: dict[str, Tensor]) -> None:
+        """`owned` is the state that stays with one rank, which is in its place already."""
+        state = {}
+        for key, dtype in block.signature.state:
+            if key in owned:
+                state[key] = [owned[key]]
+            else:
+                state[key] = [self._unshared(leaf, key, dtype) for leaf in block.leaves]
+        for key, buffers in block.bind(self._shards, state).items():
+            if key in owned:
+                continue
+            for leaf, buffer in zip(block.leaves, buffers, strict=True):
+                param = self._params[leaf]
+                shape = self._held.get((leaf, key), param).shape
+                self._held[leaf, key] = as_shard_of(buffer, param, shape)
+
+    def _unshared(self, leaf: int, key: str, dtype: torch.dtype) -> Tensor:
+        """This rank's shard of a state tensor, in memory that nothing else of the step uses."""
+        shard = self._shards[leaf]
+        if key.startswith(SCRATCH_PREFIX):
+            return torch.zeros_like(shard, dtype=dtype)
+        tensor = in_memory(local(self._held[leaf, key], self._params[leaf]).detach())
+        is_shared = tensor.data_ptr() in self._taken or tensor in self._weights
+        is_read_only = tensor.is_inference() and not shard.is_inference()
+        tensor = tensor.to(shard.device, dtype, copy=is_shared or is_read_only)
+        self._taken.add(tensor.data_ptr())
+        return tensor
 
 
 class Pinned:

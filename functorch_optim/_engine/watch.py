@@ -20,7 +20,7 @@ class Form:
     """The form of the trained parameters for which a plan was made. Another needs a new plan."""
 
     def __init__(self, frozen: Sequence[bool], params: Sequence[Tensor]) -> None:
-        self._trainable = [not still for still in frozen]
+        self._trainable = [not is_frozen for is_frozen in frozen]
         self._form = self._of(params)
 
     def _of(self, params: Sequence[Tensor]) -> list[Any]:
@@ -55,7 +55,8 @@ class Watch:
 
         self._memory = [weakref.ref(storage(), freed) for storage in memory]
         shards = self._local(params)
-        self._form, self._surely_same_form = _param_form(shards), form_check(shards)
+        self._form = _param_form(shards)
+        self._surely_same_form = form_check(shards)
         self._pointers = list(map(Tensor.data_ptr, [*shards, *self._local(state)]))
         # A transposed view has the same pointer.
         self._has_axes = [tensor.ndim > 1 for tensor in state]
@@ -68,7 +69,8 @@ class Watch:
         if self._identities != list(map(id, itertools.compress(state, self._has_axes))):
             return False
         if self._sharded:
-            params, state = self._local(params), self._local(state)
+            params = self._local(params)
+            state = self._local(state)
         return self._pointers == list(map(Tensor.data_ptr, itertools.chain(params, state))) and (
             self._surely_same_form(*params) or self._form == _param_form(params)
         )

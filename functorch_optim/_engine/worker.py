@@ -101,11 +101,9 @@ class Worker:
             kernel = job.kernel(self.fastest)
             batches = kernel.batches(list(filter(None, self._pieces(bundle))))
             weights = [[piece.param for piece in batch] for batch in batches]
-            fused = (
-                list(map(self.layout.torch_fused[bundle].prepared, batches))
-                if job.ends_fused
-                else []
-            )
+            fused = []
+            if job.ends_fused:
+                fused = list(map(self.layout.torch_fused[bundle].prepared, batches))
             known[key] = _PreparedJob(kernel.prepared(table, batches), weights, fused)
         prepared: _PreparedJob = known[key]
         return prepared
@@ -140,19 +138,22 @@ class Worker:
         if not results:
             return bundle.no_partials(count)
         sums = [result.sums for result in results]
-        places = self._places[bundle]
-        if len(sums) < len(places):
-            zeros = bundle.no_partials(1)
-            blanks = (
-                zeros.split_with_sizes(bundle.partials) if bundle.sums_by_row else zeros.unbind()
-            )
-            found = iter(sums)
-            pairs = zip(places, blanks, strict=True)
-            sums = [[blank] * count if place is None else next(found) for place, blank in pairs]
+        if len(sums) < len(self._places[bundle]):
+            sums = self._with_zeros(bundle, sums)
         terms = [of_piece[k] for k in range(count) for of_piece in sums]
         if not bundle.sums_by_row:
             return torch.stack(terms)
         return torch.cat(terms) if len(terms) > 1 else terms[0]
+
+    def _with_zeros(self, bundle: Bundle, sums: list[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+        """The sums of the pieces that are present, with zeros in the places of the others."""
+        zeros = bundle.no_partials(1)
+        blanks = zeros.split_with_sizes(bundle.partials) if bundle.sums_by_row else zeros.unbind()
+        present = iter(sums)
+        complete: list[Sequence[Tensor]] = []
+        for place, blank in zip(self._places[bundle], blanks, strict=True):
+            complete.append([blank] * len(sums[0]) if place is None else next(present))
+        return complete
 
     def measure_on_ranks(self, jobs: Jobs, position: int) -> dict[int, Tensor]:
         partials = list(self.measure(jobs).values())
@@ -236,43 +237,61 @@ class Worker:
         self, position: int, values: Values, on: Tensor | None, tree_on: Tensor | None
     ) -> dict[str, Tensor]:
         """Call plain functions. If they drop some leaves, the answer says which ones remain."""
-        plan, context = self.layout.plan, self._context
-        stage, (params, _, extras) = plan.stages[position], context.plain
-        params = list(map(as_pairs, params)) if plan.complex_leaves else params
-        updates: list[Any] = [None] * len(plan.frozen)
-        by_bundle = {bundle: self._pieces(bundle) for bundle in self._places}
-        for bundle, pieces in by_bundle.items():
-            # They are copies, because an update may still be the caller's gradient.
-            for i, update in bundle.unpack([piece and piece.grad.clone() for piece in pieces]):
-                updates[i] = update
-        given: list[Any] = [
-            x if x is None else as_shard_of(x, params[i]) for i, x in enumerate(updates)
-        ]
+        plan = self.layout.plan
+        stage = plan.stages[position]
+        params, _, extras = self._context.plain
+        if plan.complex_leaves:
+            params = list(map(as_pairs, params))
+        updates = self._updates_by_leaf()
+        given: list[Any] = list(updates)
+        for i, update in enumerate(updates):
+            if update is not None:
+                given[i] = as_shard_of(update, params[i])
+
         old_state = self.plain_states.get(stage.plain_key, ())
         returned, state = call_compressed(
             stage, plan.leaves, given, old_state, params, extras, tree_on, values
         )
-        # These are copies, because the functions may have returned weights, which are to change.
-        if context.backup is None and stage.plain_key in self.plain_states:
+        # The results are copied, because the functions may have returned the weights themselves.
+        if self._context.backup is None and stage.plain_key in self.plain_states:
             self.plain_states[stage.plain_key] = map_tensors(torch.clone, state)
         for i, new in returned.items():
             returned[i] = None if new is None else local(new, params[i]).clone()
+
         present = [None if self._grads[i] is None else update for i, update in enumerate(updates)]
         self._grads, remaining = after_plain(plan, present, returned, on)
-        stepped = [grad is not None for grad in self._grads]
-        for bundle, pieces in by_bundle.items():
-            pairs = zip(pieces, bundle.pieces(self._grads, stepped, anew=True), strict=True)
-            pieces = [old and new and new._replace(state=old.state) for old, new in pairs]
-            self._replace_pieces(bundle, pieces)
+        self._slice_anew()
         return {} if remaining is None else {"remaining": remaining}
+
+    def _updates_by_leaf(self) -> list[Tensor | None]:
+        """They are copies, because an update may still be the caller's gradient."""
+        updates: list[Tensor | None] = [None] * len(self.layout.plan.frozen)
+        for bundle in self._places:
+            copies = [None if x is None else x.grad.clone() for x in self._pieces(bundle)]
+            for leaf, update in bundle.unpack(copies):
+                updates[leaf] = update
+        return updates
+
+    def _slice_anew(self) -> None:
+        """Give the pieces the updates that plain functions have returned."""
+        stepped = [grad is not None for grad in self._grads]
+        for bundle in list(self._places):
+            sliced = bundle.pieces(self._grads, stepped, anew=True)
+            pieces: list[Piece | None] = []
+            for old, new in zip(self._pieces(bundle), sliced, strict=True):
+                if old is None or new is None:
+                    pieces.append(None)
+                else:
+                    pieces.append(new._replace(state=old.state))
+            self._replace_pieces(bundle, pieces)
 
     def _stage_inputs(self, position: int, *rest: Any) -> StageInputs:
         return StageInputs(self.layout.plan.stages[position], *rest)
 
     def apply_to_rows(self, stages: Sequence[tuple[Any, ...]]) -> None:
         assert self._sparse is not None
-        for own in stages:
-            self._sparse.executor.apply(self._stage_inputs(*own))
+        for arguments in stages:
+            self._sparse.executor.apply(self._stage_inputs(*arguments))
 
     def measure_rows(self, stage: tuple[Any, ...]) -> dict[int, Tensor]:
         assert self._sparse is not None

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import functorch_optim as fo
-from functorch_optim._engine import layout
+from functorch_optim._engine import sizing
 
 from ..support import Run, close, random_params, wavy
 
@@ -99,7 +99,7 @@ def _places(form, act, seen_before, sampled=False):
 def test_an_interrupt_leaves_an_optimizer_that_agrees_with_its_checkpoint(
     name, every, monkeypatch, request
 ):
-    monkeypatch.setattr(layout, "PACK_BELOW", 8)
+    monkeypatch.setattr(sizing, "PACK_BELOW", 8)
     form, act = ACTIONS[name]
     # The lines that a plain step has too are interrupted there.
     shared = set() if name == "closure" else _places(*ACTIONS["closure"], set())[1]

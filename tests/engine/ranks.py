@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from functorch_optim._engine import layout
+from functorch_optim._engine import sizing
 
 from ..support import compile_with_inductor
 
@@ -44,7 +44,7 @@ def serve(scenarios):
     """What each process of `launch` does."""
     folder, (ranks, rank) = pathlib.Path(sys.argv[1]), map(int, sys.argv[2:4])
     torch.set_num_threads(1)
-    layout.LEAVES_A_LAUNCH = 1
+    sizing.LEAVES_A_LAUNCH = 1
     compile_with_inductor().start()
     dist.init_process_group(
         "gloo", f"file://{folder}/rendezvous{ranks}", datetime.timedelta(minutes=3), ranks, rank

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import functorch_optim as fo
-from functorch_optim._engine import layout
+from functorch_optim._engine import sizing
 from functorch_optim.testing import check_transformation
 
 from ..catalogue import EVERYTHING, NAMES, covering, in_six_bytes, runnable
@@ -37,7 +37,7 @@ pytestmark = [
     ),
 ]
 only_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="has no meaning on a CPU")
-ROWS = layout.PACK_BELOW // 128
+ROWS = sizing.PACK_BELOW // 128
 SHAPES = {"0.weight": (5, 3), "0.bias": (5,), "1.weight": (ROWS + 1, 128), "2.weight": (128, ROWS)}
 IN_PLACE = ["step", "adapter", "compiled step", "compiled adapter"]
 SCHEDULE = fo.cosine_decay_schedule(0.01, 20)

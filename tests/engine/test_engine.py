@@ -10,7 +10,7 @@ import torch
 import functorch_optim as fo
 from benchmarks.contenders import Problem
 from benchmarks.memory import extra_memory
-from functorch_optim._engine import layout
+from functorch_optim._engine import sizing
 
 from ..catalogue import NAMES, rules_of, runnable, takes_whole_trees
 from ..support import (
@@ -47,8 +47,8 @@ def two_threads():
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.slow
 def test_compiled_equals_eager_on_both_sides_of_the_packing_threshold(monkeypatch):
-    monkeypatch.setattr(layout, "LEAVES_A_LAUNCH", 3)  # a full call, and one with spares
-    monkeypatch.setattr(layout, "COMPILED_SLICE", 1 << 17)
+    monkeypatch.setattr(sizing, "LEAVES_A_LAUNCH", 3)  # a full call, and one with spares
+    monkeypatch.setattr(sizing, "COMPILED_SLICE", 1 << 17)
     params = random_params(AROUND_THE_THRESHOLD)
     params["big.weight"] = params["big.weight"].T
     tx = headline(fo.cosine_decay_schedule(0.01, 30))
@@ -116,6 +116,8 @@ def test_ten_chains_hit_no_limit_and_change_no_setting(graphs):
 
 WITHOUT_A_COMPILER = """
 import torch, functorch_optim as fo
+fo.make_step(fo.adam(), compile=True)(torch.ones(2), fo.adam().init(torch.ones(2)), torch.ones(2))
+fo._native.platform.target = lambda: None
 tx, w = fo.adam(), torch.ones(2)
 state = tx.init(w)
 try:

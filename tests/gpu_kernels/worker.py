@@ -10,7 +10,7 @@ import torch
 import functorch_optim as fo
 from benchmarks.contenders import chain
 from benchmarks.shapes import gpt2
-from functorch_optim._engine import layout
+from functorch_optim._engine import sizing
 from functorch_optim._engine.backends import compiled
 
 from ..catalogue import in_six_bytes, runnable
@@ -48,8 +48,8 @@ def described(kernel):
 
 def against_the_pure_update(name):
     """It returns the kernels that ran."""
-    layout.PACK_BELOW, layout.LEAVES_A_LAUNCH = 256, 2
-    layout.OTHER_ROWS_FROM, compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 512, 1024, 256
+    sizing.PACK_BELOW, sizing.LEAVES_A_LAUNCH = 256, 2
+    sizing.OTHER_ROWS_FROM, compiled._TYPICAL_SIZE, compiled._PADDING_SIZE = 512, 1024, 256
     tx = SAMPLES[name] if name in SAMPLES else runnable(name)
     rounds = name in ("int8", "bfloat16")
     # The interpreter has no arithmetic in bf16, and computes in float32 as a GPU does with fp16.

@@ -48,23 +48,27 @@ class _SideBySide(Kernel):
         self._compiled = Compiled(self._function, reads_sizes=START in spec.keys)
         self._paddings: dict[Hashable, list[list[Tensor]]] = {}
         # The start of a piece is one number, and every other operand has a dynamic length.
-        self._own_axes = [1, 1, *[int(key != START) for key in spec.keys]]
+        self._dynamic_axes = [1, 1, *[int(key != START) for key in spec.keys]]
 
     def _function(self, table: Tensor, *operands: Tensor) -> list[Result]:
-        keys, each = self.spec.keys, len(operands) // self._width
+        keys = self.spec.keys
+        each = len(operands) // self._width
         pieces = [piece_of(operands[i * each :][:each], keys, i) for i in range(self._width)]
         results = [run_kernel(self.spec, table, piece) for piece in pieces]
         return results if self.spec.returns or self.spec.sum_count else []
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
-        return [list(own) for _, own in itertools.groupby(pieces, lambda p: p.row // self._width)]
+        by_call = itertools.groupby(pieces, lambda piece: piece.row // self._width)
+        return [list(batch) for _, batch in by_call]
 
     def prepared(self, table: Tensor, batches: Sequence[Batch]) -> Calls:
-        prepared, each = [self._prepared(table, batch) for batch in batches], len(self._own_axes)
+        prepared = [self._prepared(table, batch) for batch in batches]
+        each = len(self._dynamic_axes)
         lengths = list(map(len, torch.split(table, self._width)))
 
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
-            parts, rest = table.split_with_sizes(lengths), iter(grads)
+            parts = table.split_with_sizes(lengths)
+            rest = iter(grads)
             made: list[Call] = []
             for function, part, places, others in prepared:
                 operands = others.copy()
@@ -76,8 +80,11 @@ class _SideBySide(Kernel):
         return calls
 
     def _prepared(self, table: Tensor, batch: Batch) -> _Batch:
-        first, keys, part = batch[0], self.spec.keys, batch[0].row // self._width
-        scalars, axes = torch.split(table, self._width)[part], [0, *self._own_axes * self._width]
+        first = batch[0]
+        keys = self.spec.keys
+        part = batch[0].row // self._width
+        scalars = torch.split(table, self._width)[part]
+        axes = [0, *self._dynamic_axes * self._width]
         form = first.grad.dtype, first.param.dtype, first.param.device, first.param.shape[1:]
         if form not in self._paddings:
             typical = itertools.chain(*self._dummies(first, _TYPICAL_SIZE))
@@ -85,16 +92,17 @@ class _SideBySide(Kernel):
             self._paddings[form] = self._dummies(first, _PADDING_SIZE)
         given = {piece.row % self._width: piece.operands(keys) for piece in batch}
         operands = [given.get(i, padding) for i, padding in enumerate(self._paddings[form])]
-        signature = form, scalars.shape, *[own[1].shape for own in operands]
+        signature = form, scalars.shape, *[of_piece[1].shape for of_piece in operands]
         flat: list[Any] = list(itertools.chain(*operands))
         function = self._compiled.code_for(signature, [scalars, *flat], axes)
         for place in given:
-            flat[place * len(self._own_axes)] = None
+            flat[place * len(self._dynamic_axes)] = None
         return _Batch(function, part, list(given), flat)
 
     def _dummies(self, piece: Piece, size: int) -> list[list[Tensor]]:
-        like, rows = piece.operands(self.spec.keys), size // piece.param.shape[1:].numel()
-        pairs = zip(like, self._own_axes, strict=True)
+        like = piece.operands(self.spec.keys)
+        rows = size // piece.param.shape[1:].numel()
+        pairs = zip(like, self._dynamic_axes, strict=True)
         shapes = [(rows, *x.shape[1:]) if is_dynamic else x.shape for x, is_dynamic in pairs]
         with torch.inference_mode(False):  # A later step outside that mode writes to them.
             return [list(map(Tensor.new_zeros, like, shapes)) for _ in range(self._width)]
@@ -115,7 +123,8 @@ class _OneAtATime(Kernel):
         # A hook on whole leaves may use a size in a way that no symbolic size allows.
         has_python = not all(stage.formula.is_elementwise for stage in spec.stages)
         reads_sizes = has_python or START in spec.keys or not spec.packed
-        self._in_rows, self._compiled = in_rows, Compiled(self._function, has_python, reads_sizes)
+        self._in_rows = in_rows
+        self._compiled = Compiled(self._function, has_python, reads_sizes)
 
     def _function(self, table: Tensor, *operands: Tensor) -> list[Result]:
         return [run_kernel(self.spec, table, piece_of(operands, self.spec.keys))]
@@ -124,7 +133,8 @@ class _OneAtATime(Kernel):
         return [[piece] for piece in pieces]
 
     def prepared(self, table: Tensor, batches: Sequence[Batch]) -> Calls:
-        keys, packed = self.spec.keys, self.spec.packed
+        keys = self.spec.keys
+        packed = self.spec.packed
         functions = [self._code_for(table, piece) for (piece,) in batches]
         others = [piece.operands(keys)[1:] for (piece,) in batches]
         rows = [piece.row for (piece,) in batches]
@@ -132,21 +142,24 @@ class _OneAtATime(Kernel):
         def calls(table: Tensor, grads: Sequence[Tensor]) -> list[Call]:
             scalars = {row: table if packed else table[row] for row in set(rows)}
             return [
-                functools.partial(function, scalars[row], grad, *own)
-                for function, row, grad, own in zip(functions, rows, grads, others, strict=True)
+                functools.partial(function, scalars[row], grad, *rest)
+                for function, row, grad, rest in zip(functions, rows, grads, others, strict=True)
             ]
 
         return calls
 
     def _code_for(self, table: Tensor, piece: Piece) -> Callable[..., Any]:
-        grad, param, operands = piece.grad, piece.param, piece.operands(self.spec.keys)
+        grad = piece.grad
+        param = piece.param
+        operands = piece.operands(self.spec.keys)
         packed = self.spec.packed
         signature: Hashable = param.shape
         if not packed:
-            # Neither one value nor the few after a leaf's last row are worth code of their own.
+            # A single value is not worth compiling, and nor are the few after a leaf's last row.
             if not param.ndim or (self._in_rows and param.ndim == 1):
                 return self._function
-            table, signature = table[piece.row], tuple([(x.shape, x.stride()) for x in operands])
+            table = table[piece.row]
+            signature = tuple([(x.shape, x.stride()) for x in operands])
         signature = signature, table.shape, grad.dtype, param.dtype, param.device
         axes = [int(packed), *[1 if self._in_rows else x.ndim for x in operands]]
         is_tall = not self._in_rows and param.ndim == 2 and param.shape[0] > param.shape[1]

@@ -61,23 +61,24 @@ def _lowered(
         if widens and len(root.users) == 1:  # A norm casts by itself.
             root.replace_all_uses_with(root.all_input_nodes[0])
             graph.erase_node(root)
-    own = [column for column, is_shared in zip(columns, shared, strict=True) if not is_shared]
-    lists = descendants(graph, [*own, *operands])
+    by_piece = [column for column, is_shared in zip(columns, shared, strict=True) if not is_shared]
+    lists = descendants(graph, [*by_piece, *operands])
 
     def may_write(node: Node, operand: Node) -> bool:
         return node.args[0] is operand and _operator(node, lists, True) is not None
 
     into = destinations(graph, may_write)
-    for node in [node for node in graph.nodes if node in lists and node.op == "call_function"]:
-        node.target = _operator(node, lists, node in into or node.target is ADD_TO) or _otherwise(
-            node
-        )
+    for node in graph.nodes:
+        if node in lists and node.op == "call_function":
+            in_place = node in into or node.target is ADD_TO
+            node.target = _operator(node, lists, in_place) or _otherwise(node)
     return _Lowered(as_function(graph), constants, [bool(node.users) for node in columns], squared)
 
 
 def _operator(node: Node, lists: set[Node], in_place: bool) -> Callable[..., Any] | None:
     """The `foreach` form of an operation, if it has one that does not go tensor by tensor."""
-    func, (first, *rest) = node.target, node.args
+    func = node.target
+    first, *rest = node.args
     if node.kwargs or not alike(first, node, *filter(is_leaf, rest)):
         return None
     if func in _UNARY:
@@ -154,11 +155,11 @@ class ForeachKernel(Kernel):
         return super().batches(pieces)
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
-        spec, shared = self.spec, self._shared
-        operands = list(
-            map(list, zip(*[piece.operands(spec.keys) for piece in batch], strict=True))
-        )
-        dtypes = tuple([own[0].dtype for own in operands])
+        spec = self.spec
+        shared = self._shared
+        by_piece = [piece.operands(spec.keys) for piece in batch]
+        operands = list(map(list, zip(*by_piece, strict=True)))
+        dtypes = tuple([tensors[0].dtype for tensors in operands])
         function, constants, read, squared = _lowered(spec, dtypes, batch[0].param.device, shared)
 
         def column(c: int) -> Any:

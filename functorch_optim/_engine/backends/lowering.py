@@ -61,27 +61,30 @@ def kernel_graph(
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> KernelGraph:
     """Trace the kernel for operands of these dtypes. A pack's scalars are columns, and not 0-d."""
-    tracer, dtype = Tracer(decompositions), working_dtype(dtypes[1])
+    tracer = Tracer(decompositions)
+    dtype = working_dtype(dtypes[1])
     with in_isolation():
         shape = [_SHAPE[0], 1] if spec.packed else []
         scalars = [torch.ones(shape, dtype=dtype, device=device) for _ in range(columns)]
         by_row = {START, OWNER, FILL, *[key for stage in spec.stages for key in stage.scales]}
         shapes = [(_SHAPE[0], 1) if key in by_row else _SHAPE for key in ("", "", *spec.keys)]
-        pairs = zip(shapes, dtypes, strict=True)
-        operands = [torch.ones(shape, dtype=own, device=device) for shape, own in pairs]
-        scalars, operands = (list(map(tracer.input, own)) for own in (scalars, operands))
+        forms = zip(shapes, dtypes, strict=True)
+        operands = [torch.ones(size, dtype=of_operand, device=device) for size, of_operand in forms]
+        scalars = list(map(tracer.input, scalars))
+        operands = list(map(tracer.input, operands))
         with tracer:
             result = tracer.nodes_of(compose(spec, scalars, piece_of(operands, spec.keys)))
-    # A norm takes no temporary for the squares. A pack's sums by row do need one.
-    roots = [None if spec.packed else square_root_of(node) for node in result.sums]
-    roots = [
-        root if root and is_leaf(root) and root.meta["val"].dtype == dtype else None
-        for root in roots
-    ]
     # The kernel may overwrite any operand but the gradient, before a norm has read it.
     overwritten = list(tracer.names)[columns + 1 :] if spec.writes else []
-    roots = [None if root in overwritten else root for root in roots]
-    result = result._replace(sums=[a or b for a, b in zip(roots, result.sums, strict=True)])
+    sums = []
+    squared = []
+    for terms in result.sums:
+        # A norm takes no temporary for the squares. A pack's sums by row do need one.
+        root = None if spec.packed else square_root_of(terms)
+        is_norm = root is not None and is_leaf(root) and root.meta["val"].dtype == dtype
+        squared.append(is_norm and root not in overwritten)
+        sums.append(root if squared[-1] else terms)
+    result = result._replace(sums=sums)
     writes = [node for node in tracer.graph.nodes if node.target in (COPY, ADD_TO)]
     operations = ancestors([*nodes_in(result), *writes])
     graph = subgraph([*tracer.names, *tracer.constants], operations, result)
@@ -89,8 +92,8 @@ def kernel_graph(
         commutes = node.target in (aten.mul.Tensor, aten.add.Tensor) and not node.kwargs
         if commutes and is_leaf(node.args[1]) and not is_leaf(node.args[0]):
             node.args = node.args[::-1]
-    inputs, constants = list(graph.nodes)[: len(tracer.names)], list(tracer.constants.values())
-    squared = [root is not None for root in roots]
+    inputs = list(graph.nodes)[: len(tracer.names)]
+    constants = list(tracer.constants.values())
     return KernelGraph(graph, inputs[:columns], inputs[columns:], constants, squared)
 
 
@@ -111,10 +114,11 @@ def destinations(graph: Graph, may_write: MayWrite) -> dict[Node, Node]:
         is_free = is_free and not any(map(is_view, (operand, *operand.users)))
         return is_free and alike(operand, node) and may_write(node, operand)
 
-    operations = [node for node in graph.nodes if node.op == "call_function"]
-    spent = {
-        node: x for node in operations for x in node.all_input_nodes[::-1] if is_spent(node, x)
-    }
+    spent: dict[Node, Node] = {}
+    for node in graph.nodes:
+        for operand in node.all_input_nodes if node.op == "call_function" else ():
+            if is_spent(node, operand):
+                spent.setdefault(node, operand)
     return spent | in_state
 
 

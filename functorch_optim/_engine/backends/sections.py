@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -61,6 +61,13 @@ def gathered_stages(stages: Sequence[KernelStage]) -> range:
     return range(places[0], places[-1] + 1) if places else range(0)
 
 
+class _Backend(NamedTuple):
+    """How a stage runs. Neighbouring stages with the same backend form a section."""
+
+    path: Path | None  # `None` stands for a stage on gathered shards.
+    unpacks: bool = False  # Whether a pack must be split into its leaves.
+
+
 def kernel_for(
     spec: KernelSpec, bundle: Bundle, fastest: Path, shared: tuple[bool, ...], whole: bool = False
 ) -> Kernel:
@@ -71,43 +78,52 @@ def kernel_for(
             spec = dataclasses.replace(spec, stages=tuple(halves))
     gathered = range(0) if whole else gathered_stages(spec.stages)
 
-    def key_of(i: int) -> tuple[Path | None, bool]:
-        """The path, or `None` for a gather, and whether a pack must be split into its leaves."""
-        formula = spec.stages[i].formula
-        path = None if i in gathered else path_of(formula, bundle, fastest)
-        return path, spec.packed and not formula.is_elementwise
+    backends: list[_Backend] = []
+    sections: list[list[KernelStage]] = []
+    for i, stage in enumerate(spec.stages):
+        path = None if i in gathered else path_of(stage.formula, bundle, fastest)
+        backend = _Backend(path, spec.packed and not stage.formula.is_elementwise)
+        if not backends or backend != backends[-1]:
+            backends.append(backend)
+            sections.append([])
+        sections[-1].append(stage)
+    if len(sections) < 2:
+        backend = backends[0] if backends else _Backend(path_of(None, bundle, fastest))
+        return _kernel(spec, backend, bundle, fastest, shared)
 
-    def kernel(own: KernelSpec, path: Path | None, unpacks: bool = False) -> Kernel:
-        if unpacks:
-            on_leaves = dataclasses.replace(own, packed=False, sums_by_row=False)
-            return UnpackedKernel(own, kernel(on_leaves, path))
-        match path:
-            case None:
-                inner = kernel_for(own.without_writes(), bundle, fastest, shared, whole=True)
-                assert bundle.deal is not None
-                return GatheredKernel(own, inner, bundle.deal)
-            case Path.COMPILED:
-                in_rows = own.packed or bundle.has_short_rows
-                return compiled_kernel(own, bundle.side_by_side, in_rows)
-            case Path.NATIVE:
-                return NativeKernel(own, bundle.batch_size)
-            case Path.GRAPH if own.packed:
-                return PackedKernel(own)
-            case Path.FOREACH:
-                return ForeachKernel(own, bundle.batch_size, shared)
-            case Path.STACKED:
-                return StackedKernel(own, bundle.batch_size)
-        return Kernel(own)
+    returns = UPDATE | (spec.returns & STATE)
+    specs = [spec.narrowed(stages, returns, spec.writes - PARAM) for stages in sections[:-1]]
+    specs.append(spec.narrowed(sections[-1], spec.returns, spec.writes))
+    kernels = []
+    for section, backend in zip(specs, backends, strict=True):
+        kernels.append(_kernel(section, backend, bundle, fastest, shared))
+    return _InSections(spec, bundle.batch_size, kernels)
 
-    runs = [(key, list(own)) for key, own in itertools.groupby(range(len(spec.stages)), key_of)]
-    if len(runs) < 2:
-        return kernel(spec, *runs[0][0]) if runs else kernel(spec, path_of(None, bundle, fastest))
-    sections = []
-    for key, places in runs:
-        passes_on = UPDATE | (spec.returns & STATE), spec.writes - PARAM
-        outputs = (spec.returns, spec.writes) if places is runs[-1][1] else passes_on
-        sections.append(kernel(spec.narrowed([spec.stages[i] for i in places], *outputs), *key))
-    return _InSections(spec, bundle.batch_size, sections)
+
+def _kernel(
+    spec: KernelSpec, backend: _Backend, bundle: Bundle, fastest: Path, shared: tuple[bool, ...]
+) -> Kernel:
+    if backend.unpacks:
+        on_leaves = dataclasses.replace(spec, packed=False, sums_by_row=False)
+        inner = _kernel(on_leaves, _Backend(backend.path), bundle, fastest, shared)
+        return UnpackedKernel(spec, inner)
+    match backend.path:
+        case None:
+            inner = kernel_for(spec.without_writes(), bundle, fastest, shared, whole=True)
+            assert bundle.deal is not None
+            return GatheredKernel(spec, inner, bundle.deal)
+        case Path.COMPILED:
+            in_rows = spec.packed or bundle.has_short_rows
+            return compiled_kernel(spec, bundle.side_by_side, in_rows)
+        case Path.NATIVE:
+            return NativeKernel(spec, bundle.batch_size)
+        case Path.GRAPH if spec.packed:
+            return PackedKernel(spec)
+        case Path.FOREACH:
+            return ForeachKernel(spec, bundle.batch_size, shared)
+        case Path.STACKED:
+            return StackedKernel(spec, bundle.batch_size)
+    return Kernel(spec)
 
 
 class _InSections(Kernel):
@@ -118,20 +134,20 @@ class _InSections(Kernel):
         self._sections = sections
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
-        choosy = [own for own in self._sections if isinstance(own, GatheredKernel | StackedKernel)]
-        return choosy[0].batches(pieces) if choosy else super().batches(pieces)
+        for section in self._sections:
+            if isinstance(section, GatheredKernel | StackedKernel):
+                return section.batches(pieces)
+        return super().batches(pieces)
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         so_far = [Result()] * len(batch)
         for section in self._sections:
             pieces = list(map(Piece.after, batch, so_far))
-            so_far = [
-                Result(
-                    new.update,
-                    {**old.state, **new.state},
-                    {**old.remembered, **new.remembered},
-                    [*old.sums, *new.sums],
-                )
-                for old, new in zip(so_far, section.results(table, pieces), strict=True)
-            ]
+            so_far = list(map(_merged, so_far, section.results(table, pieces)))
         return so_far
+
+
+def _merged(earlier: Result, later: Result) -> Result:
+    state = {**earlier.state, **later.state}
+    remembered = {**earlier.remembered, **later.remembered}
+    return Result(later.update, state, remembered, [*earlier.sums, *later.sums])

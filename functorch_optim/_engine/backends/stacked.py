@@ -20,13 +20,16 @@ class StackedKernel(Kernel):
         self._inner = spec.without_writes()
 
     def batches(self, pieces: Sequence[Piece]) -> Sequence[Batch]:
-        runs = [list(own) for _, own in itertools.groupby(pieces, lambda piece: piece.param.shape)]
-        return list(itertools.chain(*map(super().batches, runs)))
+        batches: list[Batch] = []
+        for _, of_one_shape in itertools.groupby(pieces, lambda piece: piece.param.shape):
+            batches += super().batches(list(of_one_shape))
+        return batches
 
     def _run(self, table: Tensor, batch: Batch) -> Sequence[Result]:
         if len(batch) == 1:
             return super()._run(table, batch)
-        spec, inner = self.spec, self._inner
+        spec = self.spec
+        inner = self._inner
 
         def one(row: Tensor, *operands: Tensor) -> Any:
             result = run_kernel(inner, row, piece_of(operands, inner.keys))
@@ -36,6 +39,6 @@ class StackedKernel(Kernel):
         operands = zip(*[piece.operands(inner.keys) for piece in batch], strict=True)
         stacks = torch.vmap(one)(torch.stack(rows), *map(torch.stack, operands))
         if "sums" in spec.returns:
-            return [Result(sums=own) for own in zip(*stacks, strict=True)]
+            return [Result(sums=sums) for sums in zip(*stacks, strict=True)]
         results = [Result(*stacks).of(i) for i in range(len(batch))]
-        return [written(spec, *own) for own in zip(batch, results, strict=True)]
+        return [written(spec, piece, new) for piece, new in zip(batch, results, strict=True)]

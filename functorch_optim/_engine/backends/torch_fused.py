@@ -67,7 +67,9 @@ _OPTIMIZERS: dict[Rule, _Optimizer] = {
     **{trace(1.0, nesterov=nesterov): _momentum(nesterov) for nesterov in (False, True)},
     scale_by_rss(): _Optimizer("adagrad", ("sum",), {"lr_decay": "lr_decay", "eps": "eps"}, {}),
 }
-_RATE, _DECAY, _NEGATE = scale_by_learning_rate(1.0), add_decayed_weights(), negate_if(True)
+_RATE = scale_by_learning_rate(1.0)
+_DECAY = add_decayed_weights()
+_NEGATE = negate_if(True)
 
 
 class FusedStages(NamedTuple):
@@ -107,11 +109,12 @@ def fused_stages(
     def ends_with(rule: Rule) -> bool:
         if not route or route[-1].inside != gate or isinstance(route[-1].rule, Rounding):
             return False
-        last, specs = route[-1], plan.kept(route[-1], leaf).seen
+        last = route[-1]
+        specs = plan.kept(route[-1], leaf).seen
         if last.plain is not None or _hyperparameters(last.rule) != _hyperparameters(rule):
             return False
-        own = formulas[last.position][last.variant.get(leaf, 0)]
-        return own.same_as(formula_of(options_only(rule)), plan.leaves.tensors[leaf], specs)
+        formula = formulas[last.position][last.variant.get(leaf, 0)]
+        return formula.same_as(formula_of(options_only(rule)), plan.leaves.tensors[leaf], specs)
 
     def take(rule: Rule | None) -> Stage | None:
         return route.pop() if rule is not None and ends_with(rule) else None
@@ -119,12 +122,14 @@ def fused_stages(
     rate = take(_RATE)
     if rate is None:
         return None
-    decay, found = take(_DECAY), next(filter(ends_with, _OPTIMIZERS), None)
-    direction, optimizer = take(found), _PLAIN_SGD if found is None else _OPTIMIZERS[found]
+    decay = take(_DECAY)
+    found = next(filter(ends_with, _OPTIMIZERS), None)
+    direction = take(found)
+    optimizer = _PLAIN_SGD if found is None else _OPTIMIZERS[found]
     decoupled = decay is not None and direction is not None
     decay = decay or take(_DECAY)
     negate = take(_NEGATE)
-    # After any other optimizer, the last stages are cheaper within its own kernel.
+    # After any other optimizer, the last stages are cheaper in that optimizer's kernel.
     follows_another = direction is None and any(stage.rule.role == "optimizer" for stage in route)
     if follows_another or (decoupled and optimizer.kernel != "adam"):
         return None
@@ -138,16 +143,20 @@ class TorchFused:
         """`counts` becomes `Layout.fused_counts`."""
         optimizer, negate, direction, decay, rate, decoupled = stages
         self.positions = stages.positions
-        leaves, signature = bundle.leaves, bundle.signature
-        self._dtype, self._on_cpu = working_dtype(signature.dtype), signature.device.type == "cpu"
+        leaves = bundle.leaves
+        signature = bundle.signature
+        self._dtype = working_dtype(signature.dtype)
+        self._on_cpu = signature.device.type == "cpu"
         self._device = device = signature.device
         self._known: tuple[object, Mapping[str, Any] | None] = None, None
         self._kernel = optimizer.kernel + "w" * decoupled
         self._options = {**optimizer.options, "maximize": negate is not None, "weight_decay": 0.0}
-        self._rate, self._rows = plan.table.row(rate, "lr", leaves[0]), dict[str, int]()
+        self._rate = plan.table.row(rate, "lr", leaves[0])
+        self._rows = dict[str, int]()
         if decay is not None:
             self._rows["weight_decay"] = plan.table.row(decay, "weight_decay", leaves[0])
-        self._keys, self._steps = optimizer.state, dict[int, Tensor]()
+        self._keys = optimizer.state
+        self._steps = dict[int, Tensor]()
         if direction is None:
             return
         self._keys = tuple([key and direction.prefix + key for key in optimizer.state])
@@ -194,7 +203,8 @@ class TorchFused:
         params = [piece.state.get(TARGET, piece.param) for piece in batch]
         saved = [piece.param for piece in batch] if TARGET in batch[0].state else None
         lists = [[piece.state[key] for piece in batch] if key else [] for key in self._keys]
-        lists += [[self._steps[piece.row] for piece in batch]] if self._steps else []
+        if self._steps:
+            lists.append([self._steps[piece.row] for piece in batch])
 
         def step(keywords: Mapping[str, Any], updates: Call) -> None:
             grads = list(map(Tensor.contiguous, map(_UPDATE_OF, updates())))

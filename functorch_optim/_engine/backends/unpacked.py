@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._compat.torch_private import copy_all
 from ..._rule.numerics import working_dtype
 from ..kernel import Batch, Kernel
+from ..packs import copy_present
 from ..pieces import KernelSpec, Piece, Result, piece_of
 
 
@@ -24,34 +25,36 @@ class UnpackedKernel(Kernel):
 
     def _on_leaves(self, table: Tensor, pack: Piece) -> Result:
         assert pack.packed is not None
-        (leaves, split, first_rows), spec, keys = pack.packed, self.spec, self._inner.spec.keys
-        views = zip(leaves, *map(split, pack.operands(keys)), strict=True)
-        results = self._inner.results(table, [piece_of(own, keys, leaf) for leaf, *own in views])
+        leaves, split, first_rows = pack.packed
+        keys = self._inner.spec.keys
+        pieces = []
+        for leaf, *views in zip(leaves, *map(split, pack.operands(keys)), strict=True):
+            pieces.append(piece_of(views, keys, leaf))
+        results = self._inner.results(table, pieces)
         dtype = working_dtype(pack.param.dtype)
-        if "sums" in spec.returns:  # A leaf's sum counts as that of its first row.
-            sums = [
-                pack.param.new_zeros(len(pack.param), dtype=dtype) for _ in range(spec.sum_count)
-            ]
-            for i, by_row in enumerate(sums):
-                copy_all([by_row[row] for row in first_rows], [own.sums[i] for own in results])
+
+        if "sums" in self.spec.returns:
+            sums = []
+            for i in range(self.spec.sum_count):  # A leaf's sum counts as that of its first row.
+                by_row = pack.param.new_zeros(len(pack.param), dtype=dtype)
+                copy_all(
+                    [by_row[row] for row in first_rows], [result.sums[i] for result in results]
+                )
+                sums.append(by_row)
             return Result(sums=sums)
-        if "update" not in spec.returns:
+        if "update" not in self.spec.returns:
             return Result()
 
         def joined(values: Sequence[Tensor | None], old: Tensor | None = None) -> Tensor:
             packed = torch.zeros_like(pack.param, dtype=dtype) if old is None else old.clone()
-            pairs = [
-                (view, x) for view, x in zip(split(packed), values, strict=True) if x is not None
-            ]
-            copy_all([view for view, _ in pairs], [x for _, x in pairs])
+            copy_present(split(packed), values)
             return packed
 
-        changed = dict.fromkeys(key for own in results for key in own.state)
-        return Result(
-            joined([own.update for own in results]),
-            {
-                key: joined([own.state.get(key) for own in results], pack.state[key])
-                for key in changed
-            },
-            {key: joined([own.remembered[key] for own in results]) for key in spec.passed_on},
-        )
+        update = joined([result.update for result in results])
+        state = {}
+        for key in dict.fromkeys(key for result in results for key in result.state):
+            state[key] = joined([result.state.get(key) for result in results], pack.state[key])
+        remembered = {}
+        for key in self.spec.passed_on:
+            remembered[key] = joined([result.remembered[key] for result in results])
+        return Result(update, state, remembered)

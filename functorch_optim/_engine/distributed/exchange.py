@@ -22,7 +22,7 @@ class ShardedTensor(NamedTuple):
 
     shape: torch.Size
     placements: Sequence[Any]
-    own: Form  # That of this rank's shard.
+    shard: Form  # This rank's part.
 
 
 class Parcel(NamedTuple):
@@ -47,7 +47,7 @@ class Exchange:
         return shards
 
     def scatter(self, wholes: ByLeaf, parcels: Parcels, device: torch.device) -> ByLeaf:
-        """The opposite."""
+        """From the whole tensors of this rank's leaves, this rank's shards of all leaves."""
         return wholes
 
     def share_sums(self, sums: Tensor) -> Tensor:
@@ -60,8 +60,10 @@ class ByOwners(Exchange):
 
     def __init__(self, sharding: Sharding) -> None:
         mesh, (self._axis,) = sharding
-        self._group, self._device = mesh.get_group(self._axis), mesh.device_type
-        self.takers, self.taker = mesh.size(self._axis), mesh.get_local_rank(self._axis)
+        self._group = mesh.get_group(self._axis)
+        self._device = mesh.device_type
+        self.takers = mesh.size(self._axis)
+        self.taker = mesh.get_local_rank(self._axis)
 
     def _axis_of(self, part: ShardedTensor) -> int | None:
         placement = part.placements[self._axis]
@@ -69,7 +71,8 @@ class ByOwners(Exchange):
 
     def _shard_shapes(self, part: ShardedTensor) -> list[tuple[int, ...]]:
         """Each rank's, as `torch.chunk` splits."""
-        shape, axis = part.shape, self._axis_of(part)
+        shape = part.shape
+        axis = self._axis_of(part)
         if axis is None:
             return [tuple(shape)] * self.takers
         most = -(-shape[axis] // self.takers)
@@ -78,18 +81,16 @@ class ByOwners(Exchange):
 
     def gather(self, shards: ByLeaf, parcels: Parcels) -> ByLeaf:
         dealt = _by_taker(parcels, self.takers)
-        mine = [
-            (i, shard, part)
-            for i in dealt[self.taker]
-            for shard, part in zip(shards[i], parcels[i].tensors, strict=True)
-        ]
-        received = self._exchanged(
-            [[shard for i in own for shard in shards[i]] for own in dealt],
-            [
-                [(self._shard_shapes(part)[rank], shard.dtype) for _, shard, part in mine]
-                for rank in range(self.takers)
-            ],
-        )
+        mine = []
+        for i in dealt[self.taker]:
+            for shard, part in zip(shards[i], parcels[i].tensors, strict=True):
+                mine.append((i, shard, part))
+        outgoing = []
+        incoming = []
+        for rank, leaves in enumerate(dealt):
+            outgoing.append([shard for i in leaves for shard in shards[i]])
+            incoming.append([(self._shard_shapes(part)[rank], x.dtype) for _, x, part in mine])
+        received = self._exchanged(outgoing, incoming)
         wholes: dict[int, list[Tensor]] = {i: [] for i in dealt[self.taker]}
         for (i, shard, part), *others in zip(mine, *received, strict=True):
             axis = self._axis_of(part)
@@ -98,11 +99,9 @@ class ByOwners(Exchange):
 
     def scatter(self, wholes: ByLeaf, parcels: Parcels, device: torch.device) -> ByLeaf:
         dealt = _by_taker(parcels, self.takers)
-        split = [
-            self._split(whole, part)
-            for i in dealt[self.taker]
-            for whole, part in zip(wholes[i], parcels[i].tensors, strict=True)
-        ]
+        split: list[Sequence[Tensor]] = []
+        for i in dealt[self.taker]:
+            split += map(self._split, wholes[i], parcels[i].tensors)
         outgoing = [[shards[rank] for shards in split] for rank in range(self.takers)]
         return _by_leaf(self._exchanged(outgoing, _forms(dealt, parcels)), dealt, parcels, device)
 
@@ -116,7 +115,7 @@ class ByOwners(Exchange):
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Form]]
     ) -> list[list[Tensor]]:
         """Send each rank its tensors, and return those from each rank."""
-        forms = [[(tuple(x.shape), x.dtype) for x in own] for own in outgoing]
+        forms = [[(tuple(x.shape), x.dtype) for x in to_rank] for to_rank in outgoing]
         sent, sent_sizes, places = _in_one_buffer(forms, self._device)
         copy_all(list(itertools.chain(*places)), list(itertools.chain(*outgoing)))
         received, received_sizes, tensors = _in_one_buffer(incoming, self._device)
@@ -135,13 +134,14 @@ class Everyone(Exchange):
         from torch.distributed.tensor import DTensor
 
         def whole(shard: Tensor, part: ShardedTensor) -> Tensor:
-            shape, stride = part.shape, torch.empty(part.shape, device="meta").stride()
+            shape = part.shape
+            stride = torch.empty(part.shape, device="meta").stride()
             joined = DTensor.from_local(
                 shard.contiguous(), self._mesh, part.placements, shape=shape, stride=stride
             )
             return joined.full_tensor().to(shard.device)
 
-        return {i: list(map(whole, own, parcels[i].tensors)) for i, own in shards.items()}
+        return {i: list(map(whole, shards[i], parcels[i].tensors)) for i in shards}
 
     def scatter(self, wholes: ByLeaf, parcels: Parcels, device: torch.device) -> ByLeaf:
         from torch.distributed.tensor import distribute_tensor
@@ -150,16 +150,20 @@ class Everyone(Exchange):
             split = distribute_tensor(whole, self._mesh, part.placements, src_data_rank=None)
             return split.to_local().to(device)
 
-        return {i: list(map(shard, own, parcels[i].tensors)) for i, own in wholes.items()}
+        return {i: list(map(shard, wholes[i], parcels[i].tensors)) for i in wholes}
 
 
 class AmongReplicas(Exchange):
     """Each replica takes some leaves through `inner`, and sends the results to the others."""
 
     def __init__(self, group: Any, inner: Exchange, device: torch.device | str) -> None:
-        self._group, self._inner, self._device = group, inner, device
-        self._size, self._rank = dist.get_world_size(group), dist.get_rank(group)
-        self.takers, self.taker = inner.takers * self._size, inner.taker * self._size + self._rank
+        self._group = group
+        self._inner = inner
+        self._device = device
+        self._size = dist.get_world_size(group)
+        self._rank = dist.get_rank(group)
+        self.takers = inner.takers * self._size
+        self.taker = inner.taker * self._size + self._rank
         self.counts = inner.counts
 
     def _mine(self, parcels: Parcels) -> Parcels:
@@ -171,7 +175,8 @@ class AmongReplicas(Exchange):
         return self._inner.gather({i: shards[i] for i in mine}, mine) if mine else {}
 
     def scatter(self, wholes: ByLeaf, parcels: Parcels, device: torch.device) -> ByLeaf:
-        mine, dealt = self._mine(parcels), _by_taker(parcels, self._size)
+        mine = self._mine(parcels)
+        dealt = _by_taker(parcels, self._size)
         shards = self._inner.scatter(wholes, mine, device) if mine else {}
         buffer, sizes, tensors = _in_one_buffer(_forms(dealt, parcels), self._device)
         copy_all(tensors[self._rank], [shard for i in mine for shard in shards[i]])
@@ -194,7 +199,7 @@ def _by_taker(parcels: Parcels, takers: int) -> list[list[int]]:
 
 
 def _forms(dealt: Sequence[Sequence[int]], parcels: Parcels) -> list[list[Form]]:
-    return [[part.own for i in own for part in parcels[i].tensors] for own in dealt]
+    return [[part.shard for i in leaves for part in parcels[i].tensors] for leaves in dealt]
 
 
 def _by_leaf(
@@ -203,20 +208,33 @@ def _by_leaf(
     parcels: Parcels,
     device: torch.device,
 ) -> ByLeaf:
-    shards = (shard.to(device).detach() for own in received for shard in own)
-    return {i: [next(shards) for _ in parcels[i].tensors] for own in dealt for i in own}
+    shards = itertools.chain(*received)
+    by_leaf = {}
+    for leaf in itertools.chain(*dealt):
+        by_leaf[leaf] = [next(shards).to(device).detach() for _ in parcels[leaf].tensors]
+    return by_leaf
 
 
 def _in_one_buffer(
     forms: Sequence[Sequence[Form]], device: torch.device | str
 ) -> tuple[Tensor, list[int], list[list[Tensor]]]:
     """Bytes for each rank's tensors: the buffer, its size for each rank, and the tensors."""
+    sizes = [sum(map(_padded_size, of_rank)) for of_rank in forms]
+    buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    chunks = iter(buffer.split_with_sizes(list(map(_padded_size, itertools.chain(*forms)))))
+    tensors = [[_as_tensor(next(chunks), form) for form in of_rank] for of_rank in forms]
+    return buffer, sizes, tensors
 
-    def size_of(form: Form) -> int:
-        return math.prod(form[0]) * form[1].itemsize
 
-    padded = [[size_of(form) + -size_of(form) % _ALIGNMENT for form in own] for own in forms]
-    buffer = torch.empty(sum(map(sum, padded)), dtype=torch.uint8, device=device)
-    chunks = iter(buffer.split_with_sizes(list(itertools.chain(*padded))))
-    tensors = [[next(chunks)[: size_of(f)].view(f[1]).view(f[0]) for f in own] for own in forms]
-    return buffer, list(map(sum, padded)), tensors
+def _size(form: Form) -> int:
+    shape, dtype = form
+    return math.prod(shape) * dtype.itemsize
+
+
+def _padded_size(form: Form) -> int:
+    return _size(form) + -_size(form) % _ALIGNMENT
+
+
+def _as_tensor(chunk: Tensor, form: Form) -> Tensor:
+    shape, dtype = form
+    return chunk[: _size(form)].view(dtype).view(shape)

@@ -42,10 +42,10 @@ class DealtLeaf(NamedTuple):
     def parcel(self, shards: Mapping[str, tuple[torch.Size, torch.dtype]]) -> Parcel:
         """Any key but those of the state stands for a tensor like the parameter."""
         tensors = []
-        for key, own in shards.items():
+        for key, form in shards.items():
             shape = self.state_shapes.get(key, self.shape)
             placements = placements_for(shape, self) if self.placements else ()
-            tensors.append(ShardedTensor(shape, placements, own))
+            tensors.append(ShardedTensor(shape, placements, form))
         return Parcel(self.owner, tensors)
 
 
@@ -67,7 +67,8 @@ class Deal(NamedTuple):
     def as_state(self, held: Tensor, param: Any, shape: torch.Size) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial, Replicate
 
-        mesh, stride = param.device_mesh, torch.empty(shape, device="meta").stride()
+        mesh = param.device_mesh
+        stride = torch.empty(shape, device="meta").stride()
         placements = [Partial() if axis in self.axes else Replicate() for axis in range(mesh.ndim)]
         return DTensor.from_local(held.expand(shape), mesh, placements, shape=shape, stride=stride)
 
@@ -83,13 +84,17 @@ class Dealer:
     """Gives each leaf, the costliest first, to the taker that has the least work so far."""
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        self._plan, self._ranks = plan, ranks
+        self._plan = plan
+        self._ranks = ranks
         self._work: dict[Any, list[int]] = {}
 
     def deal(self, signature: Signature, leaves: Sequence[int]) -> Deal:
-        plan, sharding, replicas = self._plan, signature.sharding, self._ranks.replicas
+        plan = self._plan
+        sharding = signature.sharding
+        replicas = self._ranks.replicas
         params: dict[int, Any] = {i: plan.leaves.tensors[i] for i in leaves}
-        exchange, axes = Exchange(), tuple[int, ...]()
+        exchange = Exchange()
+        axes = tuple[int, ...]()
         if sharding is not None:
             has_owners = not signature.in_order and all(map(_is_split_simply, params.values()))
             exchange = ByOwners(sharding) if has_owners else Everyone(sharding)
@@ -99,8 +104,8 @@ class Dealer:
             device = signature.device if sharding is None else sharding.mesh.device_type
             exchange = AmongReplicas(replicas, exchange, device)
             # Each replica of a plain tensor keeps all state, so that any one can save it.
-            own = _axes_of(replicas, sharding.mesh) if sharding and axes else ()
-            axes = (*axes, *own) if own else ()
+            of_replicas = _axes_of(replicas, sharding.mesh) if sharding and axes else ()
+            axes = (*axes, *of_replicas) if of_replicas else ()
         work = self._work.setdefault((sharding, exchange.takers), [0] * exchange.takers)
         dealt = {}
         for i in sorted(leaves, key=lambda i: -_cost(params[i].shape)):
@@ -116,17 +121,19 @@ class Dealer:
 def _is_split_simply(param: Any) -> bool:
     from torch.distributed.tensor import Shard
 
-    return [type(own) for own in param.placements if not own.is_replicate()] == [Shard]
+    splits = [placement for placement in param.placements if not placement.is_replicate()]
+    return len(splits) == 1 and type(splits[0]) is Shard
 
 
 def _axes_of(group: Any, mesh: Any) -> tuple[int, ...]:
     """The axis of the mesh that has just the ranks of the group, if there is one."""
     ranks = [dist.get_process_group_ranks(mesh.get_group(axis)) for axis in range(mesh.ndim)]
-    return tuple([i for i, own in enumerate(ranks) if own == dist.get_process_group_ranks(group)])
+    wanted = dist.get_process_group_ranks(group)
+    return tuple([axis for axis in range(mesh.ndim) if ranks[axis] == wanted])
 
 
 def _cost(shape: torch.Size) -> int:
-    """That of products with a square matrix on the shorter side, and of that one's own square."""
+    """The multiplications of one Newton-Schulz iteration, as a stand-in for any rule's work."""
     shorter = sorted([1, 1, *shape])[-2]
     return shorter * (2 * math.prod(shape) + shorter**2)
 

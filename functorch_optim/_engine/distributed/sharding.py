@@ -15,11 +15,8 @@ from ..._trees.sparse import stored_values
 def add_across_ranks(sums: Tensor, sharding: Sharding | None) -> Tensor:
     if sharding is None:
         return sums
-    total = (
-        sums
-        if sums.device.type == sharding.mesh.device_type
-        else sums.to(sharding.mesh.device_type)
-    )
+    is_on_mesh = sums.device.type == sharding.mesh.device_type
+    total = sums if is_on_mesh else sums.to(sharding.mesh.device_type)
     for axis in sharding.axes:
         torch.distributed.all_reduce(total, group=sharding.mesh.get_group(axis))
     return total.to(sums.device)
@@ -62,5 +59,5 @@ def clip_grad_norm(params: Iterable[Tensor], max_norm: float) -> None:
     norm = total_norm(grads)
     for grad in map(local, grads):
         holder = grad.detach()
-        holder.grad = grad  # torch's clip takes parameters
+        holder.grad = grad  # torch's clip takes parameters, and not gradients.
         torch.nn.utils.clip_grads_with_norm_([holder], max_norm, norm)

@@ -34,7 +34,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/bench.installed
+# DeepSpeed builds its kernel with the ninja that lies beside it.
+bench: $(VENV)/bench.installed $(VENV)/frameworks/installed
+	PYTHONPATH=$(VENV)/frameworks PATH="$(abspath $(VENV))/frameworks/bin:$$PATH" \
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
 
 notebooks: $(VENV)/dev.installed

@@ -29,7 +29,7 @@ from . import (
     startup,
     twins,
 )
-from .contenders import Problem, chain
+from .contenders import Problem, chain, compiles
 from .memory import extra_memory
 from .shapes import WORKLOADS
 from .tables import cells, line, table
@@ -56,18 +56,18 @@ def speed_table(options: argparse.Namespace) -> None:
 
 
 def twins_table(options: argparse.Namespace) -> None:
-    columns = "workload", "a user's", "step", "speed over its twin's", "ms", "twin, ms"
+    columns = "workload", "a user's", "speed over its twin's", "ms", "twin, ms"
     table("A user's rule and schedule", *columns)
     for workload in [name for name in options.workloads if name != "gpt2"]:
-        for name, compiled, ratio in twins.compared(workload, options.device, options.seconds):
-            line(workload, name, "compiled" if compiled else "eager", *cells(ratio))
+        for name, ratio in twins.compared(workload, options.device, options.seconds):
+            line(workload, name, *cells(ratio))
 
 
 def memory_table(options: argparse.Namespace) -> None:
     long = fo.chain(
         fo.zero_nans(), fo.clip(1.0), fo.ema(0.9), fo.trace(0.9), fo.scale(0.5), chain("adamw")
     )
-    table("Peak extra memory, over the parameters' size", "workload", "chain", "eager", "compiled")
+    table("Peak extra memory, over the parameters' size", "workload", "chain", "peak")
     for workload in [name for name in options.workloads if name in ("resnet50", "gpt2")]:
         problem = Problem(WORKLOADS[workload](), options.device)
         for name, tx in (
@@ -75,12 +75,12 @@ def memory_table(options: argparse.Namespace) -> None:
             ("nine stages", long),
             ("with SAM", chain("sam")),
         ):
-            line(workload, name, *[f"{extra_memory(problem, tx, c):.1%}" for c in (False, True)])
+            line(workload, name, f"{extra_memory(problem, tx, compiles(options.device)):.1%}")
 
 
 def startup_table(options: argparse.Namespace) -> None:
     columns = "workload", "cold, s", "warm, s", "cold, over the first row", "warm"
-    table("Construction and three compiled steps", *columns)
+    table("Construction and three steps", *columns)
     names, first = [startup.YARDSTICK, *options.workloads], None
     for name in names + ["small10000"] * ("small1000" in names):
         own = startup.cold_and_warm(name, options.device)
@@ -105,10 +105,10 @@ def scaling_table(options: argparse.Namespace) -> None:
 
 
 def model_table(options: argparse.Namespace) -> None:
-    columns = "model", "ours", "speed-up", "ours, ms", "torch, ms"
+    columns = "model", "speed-up", "ours, ms", "torch, ms"
     table("A whole training step, against fused AdamW", *columns)
-    for name, compiled, ratio in end_to_end.against_fused_adamw(options.device, options.seconds):
-        line(name, "compiled" if compiled else "eager", *cells(ratio))
+    for name, ratio in end_to_end.against_fused_adamw(options.device, options.seconds):
+        line(name, *cells(ratio))
 
 
 def six_bytes_table(options: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,11 @@ Builder = Callable[[Problem], Step]
 
 
 def chain(name: str) -> fo.GradientTransformation:
+    if name == "spikes":
+        return fo.skip_spikes(chain("adamw"))
+    if name == "norms":
+        watched = fo.track_norms("grads"), chain("adamw"), fo.track_norms("updates")
+        return fo.skip_spikes(fo.chain(*watched))
     sam = [fo.sam(RHO)] if name == "sam" else []
     options = {"decoupled_weight_decay": True} if name == "nadam" else {}
     build = getattr(fo, "adamw" if sam else name)
@@ -57,14 +63,41 @@ def chain(name: str) -> fo.GradientTransformation:
     return fo.chain(fo.clip_by_global_norm(MAX_NORM), *sam, optimizer)
 
 
-def adapter(problem: Problem, name: str = "adamw", compiled: bool = True) -> Step:
+def compiles(device: torch.device | str) -> bool:
+    """The manual's advice: the default on a CPU, and `compile=True` on a GPU."""
+    return torch.device(device).type != "cpu"
+
+
+def adapter(problem: Problem, name: str = "adamw", compiled: bool | None = None) -> Step:
+    compiled = compiles(problem.device) if compiled is None else compiled
     optimizer = fo.Optimizer(problem.named.items(), chain(name), compile=compiled)
     return functools.partial(optimizer.step, problem.set_grads) if name == "sam" else optimizer.step
 
 
+def without_native(problem: Problem, compiled: bool = False) -> Step:
+    """Our step as a platform without the native step takes it. The first step decides that."""
+    step = adapter(problem, compiled=compiled)
+    with mock.patch("functorch_optim._native.platform.target", lambda: None):
+        step()
+    return step
+
+
+def without_clip(problem: Problem) -> Step:
+    tx = fo.adamw(LR, weight_decay=DECAY, mask=fo.min_ndim(2))
+    return fo.Optimizer(problem.named.items(), tx, compile=compiles(problem.device)).step
+
+
+def deepspeed(problem: Problem) -> Step:
+    """It builds its kernel for this processor. It has no clip."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    step: Step = DeepSpeedCPUAdam(problem.groups(), LR).step
+    return step
+
+
 def in_place(problem: Problem) -> Step:
     tx = chain("adamw")
-    step, state = fo.make_step(tx, compile=True), tx.init(problem.weights)
+    step, state = fo.make_step(tx, compile=compiles(problem.device)), tx.init(problem.weights)
     return lambda: step(problem.grads, state, problem.weights)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import functorch_optim as fo
 
-from .contenders import DECAY, LR, MAX_NORM, Step, chain
+from .contenders import DECAY, LR, MAX_NORM, Step, chain, compiles
 from .timing import Ratio, compare
 
 Task = tuple[nn.Module, Tensor, Tensor]  # A model, its inputs and their classes.
@@ -53,8 +53,7 @@ def training_step(task: Callable[[], Task], device: str, compiled: bool | None) 
     return step
 
 
-def against_fused_adamw(device: str, budget: float) -> Iterator[tuple[str, bool, Ratio]]:
+def against_fused_adamw(device: str, budget: float) -> Iterator[tuple[str, Ratio]]:
     for task in (transformer, small_network):
-        for compiled in (False, True):
-            steps = (training_step(task, device, way) for way in (compiled, None))
-            yield str(task.__doc__), compiled, compare(*steps, device, budget)
+        ours = training_step(task, device, compiles(device))
+        yield str(task.__doc__), compare(ours, training_step(task, device, None), device, budget)

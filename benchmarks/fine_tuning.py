@@ -20,7 +20,7 @@ def _torch(model: nn.Module, seed: int) -> torch.optim.Optimizer:
 
 def _six_bytes(model: nn.Module, seed: int) -> torch.optim.Optimizer:
     tx = fo.compress_state(fo.adamw(LR, weight_decay=DECAY), torch.int8)
-    return fo.Optimizer(model, fo.chain(tx, fo.stochastic_rounding(seed)), compile=True)
+    return fo.Optimizer(model, fo.chain(tx, fo.stochastic_rounding(seed)))
 
 
 def _torchao(model: nn.Module, seed: int) -> torch.optim.Optimizer:

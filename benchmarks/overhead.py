@@ -12,7 +12,7 @@ from torch._inductor.codecache import PyCodeCache
 
 from functorch_optim import optim
 
-from .contenders import LR, Problem, Step, adapter, clipped
+from .contenders import LR, Problem, Step, clipped, without_native
 from .shapes import resnet50, small_tensors
 from .timing import Ratio, compare
 
@@ -30,10 +30,9 @@ def _without_kernels() -> Iterator[None]:
 
 
 def host_time(budget: float) -> Ratio:
-    """Our compiled step on ResNet-50's leaves, against torch on as many tensors of one value."""
-    ours = adapter(Problem(resnet50(), "cpu"))
+    """A GPU's compiled step on ResNet-50's leaves, against torch on as many single values."""
+    ours = without_native(Problem(resnet50(), "cpu"), compiled=True)
     tiny = Problem({name: (1,) * len(shape) for name, shape in resnet50().items()}, "cpu")
-    ours()
     with _without_kernels():
         return compare(ours, clipped(torch.optim.AdamW, fused=True)(tiny), "cpu", budget)
 

@@ -19,10 +19,8 @@ def tenfold(device: str, budget: float) -> Iterator[tuple[str, Ratio]]:
     first_steps = (
         lambda problem=problem: adapter(problem, compiled=False)() for problem in (few, many)
     )
-    yield "construction and first step, eager", compare(*first_steps, device, budget)
-    for name, compiled in (("eager", False), ("compiled", True)):
-        steps = (adapter(problem, compiled=compiled) for problem in (few, many))
-        yield f"step, {name}", compare(*steps, device, budget)
+    yield "construction and first step", compare(*first_steps, device, budget)
+    yield "step", compare(adapter(few), adapter(many), device, budget)
 
 
 def _model(count: int) -> nn.Module:

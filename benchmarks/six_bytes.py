@@ -7,7 +7,7 @@ from torch import nn
 
 import functorch_optim as fo
 
-from .contenders import DECAY, LR, Problem
+from .contenders import DECAY, LR, Problem, compiles
 from .memory import peak_of, state_bytes
 from .shapes import resnet50
 from .timing import Ratio, compare
@@ -37,7 +37,7 @@ def bytes_a_value(name: str, device: str) -> tuple[float, float]:
     def run() -> fo.Optimizer:
         layer = {"batch_first": True, "device": device, "dtype": torch.bfloat16}
         model = nn.Sequential(*[nn.TransformerEncoderLayer(512, 8, **layer) for _ in range(24)])
-        optimizer = fo.Optimizer(model, tx, compile=True, step_in_backward=in_backward)
+        optimizer = fo.Optimizer(model, tx, compile=compiles(device), step_in_backward=in_backward)
         for _ in range(2):
             x = torch.randn(1, 16, 512, device=device, dtype=torch.bfloat16)
             (model(x) * x).mean().backward()
@@ -75,9 +75,8 @@ def speed(device: str, budget: float) -> Iterator[tuple[str, str, Ratio]]:
         "torch fused, bf16": torch.optim.AdamW(problem().groups(), LR, fused=True),
         "torch fused, float32": torch.optim.AdamW(problem(torch.float32).groups(), LR, fused=True),
     }
-    for name, compiled in (("AdamW, int8", True), ("AdamW, bf16", True), ("AdamW, int8", False)):
-        ours = fo.Optimizer(problem().named.items(), CHAINS[name][0], compile=compiled)
+    for name in ("AdamW, int8", "AdamW, bf16"):
+        ours = fo.Optimizer(problem().named.items(), CHAINS[name][0], compile=compiles(device))
         for peer, optimizer in peers.items():
-            if ("int8" in name and compiled) or "float32" in peer:
-                title = f"{name}, {'compiled' if compiled else 'eager'}"
-                yield title, peer, compare(ours.step, optimizer.step, device, budget)
+            if "int8" in name or "float32" in peer:
+                yield name, peer, compare(ours.step, optimizer.step, device, budget)

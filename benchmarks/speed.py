@@ -8,24 +8,49 @@ import torch
 from pytorch_optimizer import Lamb, Lion
 
 from . import contenders as ways
-from .contenders import Builder, Problem, clipped
+from .contenders import Builder, Problem, Step, clipped
 from .shapes import WORKLOADS
 from .timing import Ratio, compare
 
 EVERY, RESNET = tuple(WORKLOADS), ("resnet50",)
 ADAMW, NADAM = torch.optim.AdamW, partial(torch.optim.NAdam, decoupled_weight_decay=True)
 
-OURS: dict[str, Builder] = {
-    "AdamW, compiled": ways.adapter,
-    "AdamW, eager": partial(ways.adapter, compiled=False),
-    "AdamW, make_step": ways.in_place,
-    "AdamW, pure": ways.pure,
-    "SAM + AdamW, compiled": partial(ways.adapter, name="sam"),
-    "NAdam, compiled": partial(ways.adapter, name="nadam"),
-    "NAdam, eager": partial(ways.adapter, name="nadam", compiled=False),
-    "Lion, compiled": partial(ways.adapter, name="lion"),
-    "LAMB, compiled": partial(ways.adapter, name="lamb"),
+
+class Ours(NamedTuple):
+    build: Builder
+    reference: Builder  # It must give the same weights in float64.
+    head_start: int = 0  # The steps that building it takes.
+
+
+def _unclipped_adamw(problem: Problem) -> Step:
+    return ADAMW(problem.groups(), ways.LR, foreach=False).step
+
+
+def _pure(name: str) -> Builder:
+    return partial(ways.pure, name=name)
+
+
+def _adapter(name: str) -> Builder:
+    return partial(ways.adapter, name=name)
+
+
+_TORCHS = clipped(ADAMW, foreach=False)
+OURS = {
+    "AdamW": Ours(ways.adapter, _TORCHS),
+    "AdamW, compile=True": Ours(partial(ways.adapter, compiled=True), _TORCHS),
+    "AdamW, make_step": Ours(ways.in_place, _TORCHS),
+    "AdamW, pure": Ours(ways.pure, _TORCHS),
+    "AdamW, without the native step": Ours(ways.without_native, _TORCHS, head_start=1),
+    "AdamW, without a clip": Ours(ways.without_clip, _unclipped_adamw),
+    "AdamW in skip_spikes": Ours(_adapter("spikes"), _TORCHS),
+    "the same, with norms": Ours(_adapter("norms"), _TORCHS),
+    # SAM's stand-in for a second pass gives the first gradient again.
+    "SAM + AdamW": Ours(_adapter("sam"), _TORCHS),
+    "NAdam": Ours(_adapter("nadam"), clipped(NADAM, foreach=False)),
+    "Lion": Ours(_adapter("lion"), _pure("lion")),
+    "LAMB": Ours(_adapter("lamb"), _pure("lamb")),
 }
+ONLY_ON_A_CPU = "AdamW, without the native step", "AdamW, without a clip"
 
 
 class Row(NamedTuple):
@@ -40,50 +65,44 @@ def _either(build: type | partial) -> list[Builder]:
     return [clipped(build, foreach=False), clipped(build, foreach=True)]
 
 
+FUSED = [clipped(ADAMW, fused=True)]
+SAMS = [partial(ways.collection_sam, foreach=foreach) for foreach in (False, True)]
+# Some peers compile the whole tree, which at 1,000 tensors takes too long to wait for.
+FEW_LEAVES = ("resnet50", "gpt2", "mlp6")
 ROWS = [
-    Row("AdamW, compiled", "torch fused", [clipped(ADAMW, fused=True)]),
-    Row("AdamW, compiled", "torch default", [clipped(ADAMW)]),
-    Row("AdamW, compiled", "torch foreach", [clipped(ADAMW, foreach=True)]),
-    Row("AdamW, compiled", "the floor", [ways.floor]),
-    Row("AdamW, compiled", "TorchOpt in place", [partial(ways.torchopt, inplace=True)]),
-    # These three compile the whole tree, which at 1,000 tensors takes too long to wait for.
-    Row(
-        "AdamW, compiled",
-        "torch compiled",
-        [ways.torch_compiled],
-        ("resnet50", "gpt2", "mlp6"),
-        True,
-    ),
-    Row("AdamW, compiled", "HeavyBall", [ways.heavyball], ("resnet50", "gpt2", "mlp6"), True),
-    Row("AdamW, compiled", "Optax jitted", [ways.optax], ("resnet50", "gpt2", "mlp6"), True),
-    Row("AdamW, eager", "torch fused", [clipped(ADAMW, fused=True)]),
-    Row("AdamW, eager", "torch default", [clipped(ADAMW)]),
-    Row("AdamW, make_step", "our compiled adapter", [ways.adapter]),
+    Row("AdamW", "torch fused", FUSED),
+    Row("AdamW", "torch default", [clipped(ADAMW)]),
+    Row("AdamW", "torch foreach", [clipped(ADAMW, foreach=True)]),
+    Row("AdamW", "the floor", [ways.floor]),
+    Row("AdamW", "TorchOpt in place", [partial(ways.torchopt, inplace=True)]),
+    Row("AdamW", "torch compiled", [ways.torch_compiled], FEW_LEAVES, slow_to_compile=True),
+    Row("AdamW", "HeavyBall", [ways.heavyball], FEW_LEAVES, slow_to_compile=True),
+    Row("AdamW", "Optax jitted", [ways.optax], FEW_LEAVES, slow_to_compile=True),
+    Row("AdamW, without a clip", "DeepSpeedCPUAdam", [ways.deepspeed], ("gpt2",), True),
+    Row("AdamW, compile=True", "our default", [partial(ways.adapter, compiled=False)]),
+    Row("AdamW, make_step", "our adapter", [ways.adapter]),
+    Row("AdamW, without the native step", "torch fused", FUSED),
     Row("AdamW, pure", "TorchOpt pure", [partial(ways.torchopt, inplace=False)]),
-    Row(
-        "SAM + AdamW, compiled",
-        "pytorch_optimizer SAM",
-        [partial(ways.collection_sam, foreach=f) for f in (False, True)],
-        RESNET,
-    ),
-    Row("NAdam, compiled", "torch NAdam", _either(NADAM), RESNET),
-    Row("NAdam, eager", "torch NAdam", _either(NADAM), RESNET),
-    Row("Lion, compiled", "pytorch_optimizer Lion", _either(Lion), RESNET),
-    Row("LAMB, compiled", "pytorch_optimizer Lamb", _either(Lamb), RESNET),
+    Row("AdamW in skip_spikes", "torch fused", FUSED),
+    Row("the same, with norms", "torch fused", FUSED),
+    Row("NAdam", "torch fused", FUSED),
+    Row("NAdam", "torch NAdam", _either(NADAM), RESNET),
+    Row("SAM + AdamW", "pytorch_optimizer SAM", SAMS, RESNET),
+    Row("Lion", "pytorch_optimizer Lion", _either(Lion), RESNET),
+    Row("LAMB", "pytorch_optimizer Lamb", _either(Lamb), RESNET),
 ]
 
 
-def check(ours: str, workload: str, device: str) -> None:
+def check(ours: Ours, workload: str, device: str) -> None:
     """Ours must equal torch.optim, or where torch lacks the rule, our pure update in float64."""
-    shapes, name = WORKLOADS[workload](), ours.split(",")[0].lower()
-    problem, reference = Problem(shapes, device), Problem(shapes, device, torch.float64)
-    if name in ("lion", "lamb"):
-        expected = ways.pure(reference, name)
-    else:  # SAM's stand-in for a second pass gives the first gradient again
-        expected = clipped(NADAM if name == "nadam" else ADAMW, foreach=False)(reference)
-    step = OURS[ours](problem)
-    for _ in range(3):
-        step()
+    shapes = WORKLOADS[workload]()
+    problem = Problem(shapes, device)
+    reference = Problem(shapes, device, torch.float64)
+    step = ours.build(problem)
+    expected = ours.reference(reference)
+    for done in range(3):
+        if done >= ours.head_start:
+            step()
         expected()
     for key, weights in problem.weights.items():
         torch.testing.assert_close(
@@ -95,10 +114,12 @@ def measure(
     rows: list[Row], workload: str, device: str, budget: float
 ) -> Iterator[tuple[Row, Ratio]]:
     rows = [row for row in rows if workload in row.workloads]
+    if ways.compiles(device):
+        rows = [row for row in rows if row.ours not in ONLY_ON_A_CPU]
     shapes = WORKLOADS[workload]()
     for ours in dict.fromkeys(row.ours for row in rows):
-        check(ours, workload, device)
-        step = OURS[ours](Problem(shapes, device))
+        check(OURS[ours], workload, device)
+        step = OURS[ours].build(Problem(shapes, device))
         for row in [row for row in rows if row.ours == ours]:
             ratios = [
                 compare(step, peer(Problem(shapes, device)), device, budget)

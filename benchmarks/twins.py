@@ -1,5 +1,6 @@
 """A user's rule and a user's schedule, each against the built-in one that it copies."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 import functorch_optim as fo
 
-from .contenders import LR, Problem, chain
+from .contenders import LR, Problem, chain, compiles
 from .shapes import WORKLOADS
 from .timing import Ratio, compare
 
@@ -41,17 +42,16 @@ PAIRS = {
 }
 
 
-def compared(workload: str, device: str, budget: float) -> Iterator[tuple[str, bool, Ratio]]:
-    """For each pair, uncompiled and compiled: the twin's time over that of the user's chain."""
+def compared(workload: str, device: str, budget: float) -> Iterator[tuple[str, Ratio]]:
+    """For each pair, the twin's time over that of the user's chain."""
+    build = functools.partial(fo.Optimizer, compile=compiles(device))
     for name, chains in PAIRS.items():
-        for compiled in (False, True):
-            problems = [Problem(WORKLOADS[workload](), device) for _ in chains]
-            for problem, tx in zip(problems, chains, strict=True):
-                optimizer = fo.Optimizer(problem.named.items(), tx, compile=compiled)
-                for _ in range(3):
-                    optimizer.step()
-            torch.testing.assert_close(*[problem.weights for problem in problems])
-            # Both step the same tensors, because where those lie in memory changes the time.
-            named = problems[0].named.items()
-            steps = [fo.Optimizer(named, tx, compile=compiled).step for tx in chains]
-            yield name, compiled, compare(*steps, device, budget)
+        problems = [Problem(WORKLOADS[workload](), device) for _ in chains]
+        for problem, tx in zip(problems, chains, strict=True):
+            optimizer = build(problem.named.items(), tx)
+            for _ in range(3):
+                optimizer.step()
+        torch.testing.assert_close(*[problem.weights for problem in problems])
+        # Both step the same tensors, because where those lie in memory changes the time.
+        steps = [build(problems[0].named.items(), tx).step for tx in chains]
+        yield name, compare(*steps, device, budget)

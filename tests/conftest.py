@@ -69,7 +69,7 @@ def separate_kernels(monkeypatch):
 def unpacked(request, monkeypatch):
     """Small leaves go the way of large ones, in slices too, on each kind of device."""
     monkeypatch.setattr(sizing, "PACK_BELOW", 8)
-    for name in ("EAGER_SLICE", "SMALLEST_BATCH"):
+    for name in ("EAGER_SLICE", "FUSED_SLICE", "SMALLEST_BATCH"):
         monkeypatch.setattr(sizing, name, 1024)
     if request.param == "without_native":
         request.getfixturevalue("without_native")

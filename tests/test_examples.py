@@ -20,7 +20,8 @@ def accuracies(output):
 
 
 @pytest.mark.slow
-def test_the_demo_reaches_97_percent_in_both_loops():
+def test_the_demo_reaches_97_percent_in_both_loops_without_a_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
     output = run("demo.py")
     functional, classic = accuracies(output)
     assert min(functional, classic) >= 97

@@ -76,7 +76,8 @@ def make_layout(
     dealer = Dealer(plan, ranks)
     for signature, leaves in by_signature.items():
         fused = None if compiled else fused_stages(plan, formulas, signature, leaves[0])
-        sizing = Sizing(compiled and not signature.native, batch_size_for(signature, total), fused)
+        batch_size = batch_size_for(signature, total, fused is not None)
+        sizing = Sizing(compiled and not signature.native, batch_size, fused)
         for bundle in bundles_of(plan, signature, leaves, shards, sizing, dealer):
             bundles.append(bundle)
             if fused is not None and _suits_fused_kernels(bundle, shards):

@@ -19,8 +19,11 @@ from .strides import is_dense
 
 # Below this size, copying a leaf into a pack and back costs less than a launch of its own.
 PACK_BELOW = 1 << 17
+# On a CPU, torch's kernels loop over their leaves, so from this number of small ones a pack wins.
+MANY_SMALL_LEAVES = 32
 # Each of torch's operations makes a temporary, which should stay in a CPU's cache.
 EAGER_SLICE = 1 << 18
+FUSED_SLICE = 1 << 20  # The stages before a fused kernel mostly make only one temporary.
 STACK_ON_CPU = 1 << 20  # The most values in a stack of whole leaves.
 # On a GPU a batch only bounds the temporaries. The tree makes so many, within these limits.
 BATCHES_ON_GPU = 16
@@ -47,10 +50,12 @@ class Sizing(NamedTuple):
     fused: FusedStages | None  # The last stages, if one of torch's kernels may take them.
 
 
-def batch_size_for(signature: Signature, total: int) -> int:
+def batch_size_for(signature: Signature, total: int, ends_fused: bool) -> int:
     """The most elements for an uncompiled call, in a tree with `total` elements."""
     if not signature.on_cpu:
         return min(max(total // BATCHES_ON_GPU, SMALLEST_BATCH), LARGEST_BATCH)
+    if ends_fused:
+        return FUSED_SLICE
     return STACK_ON_CPU if signature.goes_by_shape else EAGER_SLICE
 
 
@@ -75,7 +80,8 @@ def _blocks(
     if signature.goes_by_shape:  # The largest come first, in one order on all ranks.
         leaves = sorted(leaves, key=lambda i: (-params[i].numel(), params[i].shape))
     firsts: Mapping[int, int] = {i: first_position(params[i]) for i in leaves if signature.draws}
-    below = PACK_BELOW if _gains_by_packs(plan, signature, sizing.fused) else 0
+    small = sum(shards[i].numel() < PACK_BELOW for i in leaves)
+    below = PACK_BELOW if _gains_by_packs(plan, signature, sizing.fused, small) else 0
     singles: list[Block] = []
     packs: list[list[int]] = []
     pack_size = COMPILED_PACK if sizing.compiled else sizing.batch_size
@@ -96,11 +102,13 @@ def _blocks(
     return singles + [Pack(signature, pack, shards, firsts) for pack in packs]
 
 
-def _gains_by_packs(plan: Plan, signature: Signature, fused: FusedStages | None) -> bool:
+def _gains_by_packs(
+    plan: Plan, signature: Signature, fused: FusedStages | None, small: int
+) -> bool:
     """A fused kernel takes many leaves in a launch by itself, but the stages before it may not."""
     if not signature.packable:
         return False
-    if fused is None:
+    if fused is None or (signature.on_cpu and small >= MANY_SMALL_LEAVES):
         return True
     for position, stage in zip(signature.positions, signature.stages, strict=True):
         if position in fused.positions or not stage.formula.is_elementwise:

@@ -163,7 +163,7 @@ def test_a_step_reads_no_value_and_its_calls_do_not_grow_with_small_leaves(name)
                 }
             ),
         )
-        for count in (10, 10, 40)
+        for count in (40, 40, 70)
     )
     assert not {"_local_scalar_dense", "item", "nonzero", "equal", "is_nonzero"} & set(few)
     is_fused = all(rule.elementwise for rule in rules_of(tx)) and not takes_whole_trees(name)

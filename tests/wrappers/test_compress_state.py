@@ -1,6 +1,7 @@
 """`compress_state`: its bytes, its error against exact state, and its checkpoints."""
 
 import dataclasses
+import hashlib
 
 import optree
 import pytest
@@ -308,3 +309,23 @@ def test_beside_a_much_larger_gradient_no_element_steps_much_too_far(name):
 
     tx = runnable(name)
     assert largest_step(fo.compress_state(tx, torch.int8)) < 2.5 * largest_step(tx)
+
+
+def dyadic(t):
+    """Blocks with and without signs, of many sizes and ranges. Halving one rounds nothing."""
+    n = torch.arange(64 * 400 + 7)
+    block = n // 64
+    signs = torch.where(block // 10 % 2 == 0, 1, 1 - 2 * ((n * 7 + t) % 3 == 0).int())
+    exponents = (n * (block % 7)) % (block % 23 + 1) + block % 40
+    return (signs * ((n * 2654435761 + t * 40503) % 4093) / 2**exponents).bfloat16()
+
+
+@pytest.mark.parametrize("form", ["pure", "step"])
+@pytest.mark.parametrize(
+    ("dtype", "digest"), [(torch.int8, "8c5e1ce7290f022c"), (torch.bfloat16, "6b8f4665a43376e5")]
+)
+def test_the_stored_bits_are_those_that_release_6bd563d_wrote(form, dtype, digest):
+    tx = fo.chain(fo.compress_state(fo.trace(0.5), dtype), fo.scale(-1.0), fo.stochastic_rounding())
+    run = Run(form, tx, {"w": dyadic(9)}).step(lambda _, t: {"w": dyadic(t)}, 4)
+    stored = [x.reshape(-1).view(torch.uint8) for x in optree.tree_leaves((run.params, run.state))]
+    assert hashlib.sha256(torch.cat(stored).numpy()).hexdigest()[:16] == digest

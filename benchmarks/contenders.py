@@ -53,6 +53,8 @@ Builder = Callable[[Problem], Step]
 def chain(name: str) -> fo.GradientTransformation:
     if name == "spikes":
         return fo.skip_spikes(chain("adamw"))
+    if name == "monitor":
+        return fo.monitor(chain("adamw"))
     if name == "norms":
         watched = fo.track_norms("grads"), chain("adamw"), fo.track_norms("updates")
         return fo.skip_spikes(fo.chain(*watched))

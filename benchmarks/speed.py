@@ -44,6 +44,7 @@ OURS = {
     "AdamW, without a clip": Ours(ways.without_clip, _unclipped_adamw),
     "AdamW in skip_spikes": Ours(_adapter("spikes"), _TORCHS),
     "the same, with norms": Ours(_adapter("norms"), _TORCHS),
+    "AdamW in monitor": Ours(_adapter("monitor"), _TORCHS),
     # SAM's stand-in for a second pass gives the first gradient again.
     "SAM + AdamW": Ours(_adapter("sam"), _TORCHS),
     "NAdam": Ours(_adapter("nadam"), clipped(NADAM, foreach=False)),
@@ -85,6 +86,7 @@ ROWS = [
     Row("AdamW, pure", "TorchOpt pure", [partial(ways.torchopt, inplace=False)]),
     Row("AdamW in skip_spikes", "torch fused", FUSED),
     Row("the same, with norms", "torch fused", FUSED),
+    Row("AdamW in monitor", "our bare chain", [ways.adapter]),
     Row("NAdam", "torch fused", FUSED),
     Row("NAdam", "torch NAdam", _either(NADAM), RESNET),
     Row("SAM + AdamW", "pytorch_optimizer SAM", SAMS, RESNET),

@@ -1,6 +1,8 @@
 """JAX-style optimizers for PyTorch: pure, composable, compiled, and drop-in."""
 
-from . import optim as optim
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from . import pinned as _pinned
 from . import projections as projections
 from . import tree as tree
@@ -122,6 +124,7 @@ from ._wrappers.gates import apply_if_finite, gated, multi_steps
 from ._wrappers.grafting import graft
 from ._wrappers.groups import Group, times, with_groups
 from ._wrappers.layer_decay import with_layer_decay
+from ._wrappers.monitor import monitor
 from ._wrappers.partition import freeze, masked, partition
 from ._wrappers.spikes import skip_spikes
 
@@ -214,6 +217,7 @@ __all__ = [
     "min_ndim",
     "min_size",
     "minimize",
+    "monitor",
     "multi_steps",
     "muon",
     "muon_with_adamw",
@@ -311,6 +315,20 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+if _TYPE_CHECKING:
+    from . import optim as optim
+else:
+    # `optim` waits for its first use. Its classes have torch's names, and a tool that finds a class
+    # by its name among the subclasses of torch's, as LightningCLI does, would find two.
+    def __getattr__(name: str) -> object:
+        if name != "optim":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _import_module(f"{__name__}.optim")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), "optim"})
+
 
 _public_names.publish(globals())
 _public_names.publish(vars(_pinned))

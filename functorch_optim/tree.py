@@ -7,7 +7,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ._rule.numerics import promote
 from ._step.updates import global_norm
-from ._trees.mapping import map_leaves, selected
+from ._trees.leaves import leaves_of
+from ._trees.mapping import Vectors, map_leaves, map_with_paths, selected
 from ._trees.pairs import is_inexact
 from ._trees.structure import SameTree, Tree, flatten, map_tensors
 
@@ -25,13 +26,17 @@ __all__ = [
     "cast",
     "div",
     "full_like",
+    "leaves",
     "map",
+    "map_with_path",
     "mul",
     "norm",
     "ones_like",
     "random_like",
+    "ravel",
     "scale",
     "size",
+    "stack",
     "sub",
     "sum",
     "vdot",
@@ -44,15 +49,81 @@ def map(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """`f` of each leaf and of its namesakes in the other trees, like `jax.tree.map`.
 
     Args:
-        f: A function of one tensor from each tree.
-        tree: A tree.
+        f: A function of one leaf from each tree.
+        tree: A tree of tensors, or of other values, such as the bools of a mask.
         *rest: Trees with the same names.
 
     Examples:
         >>> fo.tree.map(torch.maximum, {"w": torch.tensor([1, 4])}, {"w": torch.tensor([3, 2])})
         {'w': tensor([3, 4])}
     """
-    return map_leaves(f, tree, *rest)
+    return map_with_paths(lambda _, *row: f(*row), tree, *rest)
+
+
+def map_with_path(f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Like `map`, but `f` first gets the leaf's path: the tuple of the keys that lead to it.
+
+    Args:
+        f: A function of a path, and of one leaf from each tree.
+        tree: A tree.
+        *rest: Trees with the same names.
+
+    Examples:
+        >>> params = {"head": {"weight": torch.ones(2), "bias": torch.ones(1)}}
+        >>> fo.tree.map_with_path(lambda path, _: path[-1] != "bias", params)
+        {'head': {'weight': True, 'bias': False}}
+    """
+    return map_with_paths(f, tree, *rest)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves of a tree, without its `None`s. As in JAX, a dict's come in the order of its keys.
+
+    Args:
+        tree: A tree.
+
+    Examples:
+        >>> fo.tree.leaves({"b": 2, "a": [1, None]})
+        [1, 2]
+    """
+    return flatten(tree).values
+
+
+def ravel(tree: SameTree) -> tuple[Tensor, Callable[[Tensor], SameTree]]:
+    """All elements as one vector, and the function that turns such a vector back into a tree.
+
+    It is JAX's `ravel_pytree`. If the leaves differ in dtype, the vector has the widest, and the
+    function gives each leaf its dtype back.
+
+    Args:
+        tree: A tree of tensors.
+
+    Examples:
+        >>> vector, unravel = fo.tree.ravel({"a": torch.ones(2), "b": torch.tensor(3.0)})
+        >>> unravel(2 * vector)
+        {'a': tensor([2., 2.]), 'b': tensor(6.)}
+    """
+    leaves_of(tree, "The tree")
+    vectors = Vectors(tree)
+    is_mixed = len(vectors.dtypes) > 1
+    return vectors.ravel(tree), functools.partial(vectors.unravel, in_own_dtypes=is_mixed)
+
+
+def stack(trees: Sequence[SameTree], dim: int = 0) -> SameTree:
+    """One tree whose leaves are the stacked leaves of several, as `vmap` takes an ensemble.
+
+    Args:
+        trees: Trees with the same names and shapes.
+        dim: The place of the new axis.
+
+    Examples:
+        >>> fo.tree.stack([{"w": torch.zeros(2)}, {"w": torch.ones(2)}])["w"].shape
+        torch.Size([2, 2])
+    """
+    if not isinstance(trees, list | tuple) or not trees:
+        raise ValueError("stack takes a list of trees, with at least one.")
+    stacked: SameTree = map_leaves(lambda *members: torch.stack(members, dim), *trees)
+    return stacked
 
 
 def add(tree_x: SameTree, tree_y: Tree, *other_trees: Tree) -> SameTree:
@@ -138,8 +209,7 @@ def sum(tree: Tree) -> Tensor:
         >>> fo.tree.sum([torch.ones(2), {"b": torch.tensor(3.0)}])
         tensor(5.)
     """
-    leaves = flatten(tree).values
-    return _reduced(torch.add, [(promote(x) if is_inexact(x) else x).sum() for x in leaves])
+    return _reduced(torch.add, [(promote(x) if is_inexact(x) else x).sum() for x in leaves(tree)])
 
 
 def size(tree: Tree) -> int:

@@ -108,7 +108,7 @@ EVERYTHING = [name for name in fo.__all__ if _builds_a_transformation(getattr(fo
 NAMES = [name for name in EVERYTHING if not _needs_more_than_gradients(name)]
 _FUNCTIONS = [getattr(fo, name) for name in NAMES if inspect.isfunction(getattr(fo, name))]
 OPTIMIZERS = [f.__name__ for f in _FUNCTIONS if "lr" in inspect.signature(f).parameters]
-NAMESAKES = [name for name in fo.optim.__all__ if name != "AdamW8bit"]  # torch has these too.
+NAMESAKES = [name for name in fo.optim.__all__ if "8bit" not in name]  # torch has these too.
 
 
 def runnable(name, **overrides):

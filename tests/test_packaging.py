@@ -1,4 +1,4 @@
-"""The package as others get it: from a wheel or from git, beside only torch and optree."""
+"""The package as others get it: from a wheel or from git, beside only what it requires."""
 
 import importlib.metadata
 import pathlib
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 import venv
 import zipfile
 
@@ -33,21 +34,20 @@ def source(tmp_path_factory):
     return folder
 
 
-def _with_dependencies(names):
-    for name in names:
-        distribution = importlib.metadata.distribution(name)
-        yield distribution
-        needs = map(Requirement, distribution.requires or ())
-        yield from _with_dependencies(
-            r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})
-        )
+def _with_dependencies(requirements):
+    for requirement in map(Requirement, requirements):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            distribution = importlib.metadata.distribution(requirement.name)
+            yield distribution
+            yield from _with_dependencies(distribution.requires or ())
 
 
 def _bare_environment(folder):
-    """A new environment. torch and optree are linked into it, which saves downloading them."""
+    """A new environment. The requirements are linked into it, which saves downloading them."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     venv.create(folder, symlinks=True)
     site = pathlib.Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    for distribution in _with_dependencies(["torch", "optree", "setuptools"]):
+    for distribution in _with_dependencies([*project["dependencies"], "setuptools"]):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(distribution.locate_file(top))
@@ -68,14 +68,14 @@ importlib.import_module("functorch_optim.testing").check_transformation(fo.sgd(0
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 @pytest.mark.slow
-def test_the_quickstart_runs_and_a_missing_extra_is_named(source, tmp_path, origin):
+def test_the_readme_runs_without_a_compiler_and_a_missing_extra_is_named(source, tmp_path, origin):
     python = _bare_environment(tmp_path / "environment")
     target = next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+{source.as_uri()}"
     pip = [sys.executable, "-m", "pip", "--python", python]
     subprocess.check_call([*pip, "install", "-q", "--no-index", "--no-build-isolation", target])
-    script = blocks(ROOT / "README.md", "python")[0] + EXTRAS + "print(fo.__file__)"
+    script = "".join(blocks(ROOT / "README.md", "python")) + EXTRAS + "print(fo.__file__)"
     lines = subprocess.check_output(
-        [python, "-I", "-c", script], cwd=tmp_path, text=True
+        [python, "-I", "-c", script], cwd=tmp_path, env={"PATH": str(python.parent)}, text=True
     ).splitlines()
     assert lines[-5:-1] == ["True"] * 4
     assert lines[-1].startswith(str(tmp_path))
@@ -84,7 +84,8 @@ def test_the_quickstart_runs_and_a_missing_extra_is_named(source, tmp_path, orig
 @pytest.mark.slow
 def test_the_archives_are_complete(source):
     wanted = {
-        str(path.relative_to(ROOT)) for path in [*PACKAGE.rglob("*.py"), PACKAGE / "py.typed"]
+        str(path.relative_to(ROOT))
+        for path in [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.pyi"), PACKAGE / "py.typed"]
     }
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert wanted <= set(wheel.namelist())

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import functorch_optim as fo
+from functorch_optim import optim
 from functorch_optim.config import dlk, from_config
+from functorch_optim.optim.lr_scheduler import LambdaLR
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,18 @@ def main(model: torch.nn.Module, x: Tensor) -> None:
     updater = fo.Updater(model, dlk.build_optimizer("sgd", {}, model), "norm", 1.0, sam=fo.sam())
     assert_type(updater.apply(lambda: x.sum()), Tensor)
     print(fo.describe(fo.partition({"all": (None, fo.lion(1e-4))}), model).rows[0].name)
+
+
+def with_the_changed_import(model: torch.nn.Module) -> optim.Optimizer:
+    """Under --strict, an `ignore` for which there is no such error is an error itself."""
+    optimizer = optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), compile=True)
+    assert_type(optim.lr_scheduler.StepLR(optimizer, 10), torch.optim.lr_scheduler.StepLR)
+    assert_type(LambdaLR(optimizer, lambda step: 1.0), torch.optim.lr_scheduler.LambdaLR)
+    assert_type(optim.swa_utils.SWALR(optimizer, 0.1), torch.optim.swa_utils.SWALR)
+    assert_type(fo.optim.SGD(model, fo.linear_schedule(0.1, 0.0, 9)), optim.SGD)
+    optim.AdamW(model.parameters(), lr="fast")  # type: ignore[arg-type]
+    optim.AdamW(model.parameters(), wieght_decay=0.1)  # type: ignore[call-arg]
+    optim.Adam8bit(model.parameters(), compiled=True)  # type: ignore[call-arg]
+    optim.AdamV(model.parameters())  # type: ignore[attr-defined]
+    optimizer.reindex(torch.ones(1), torch.ones(2), [0, -1])
+    return optimizer

@@ -26,7 +26,7 @@ class _FromFactory(type):
 copyreg.pickle(_FromFactory, _FromFactory._reduced)
 
 
-def with_adapter_arguments(signature: inspect.Signature) -> inspect.Signature:
+def _with_adapter_arguments(signature: inspect.Signature) -> inspect.Signature:
     """The signature of an `__init__`: `params`, these arguments, and those of `Optimizer`."""
     of_adapter = inspect.signature(Optimizer.__init__).parameters
     named = []
@@ -40,7 +40,7 @@ def with_adapter_arguments(signature: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([of_adapter["self"], of_adapter["params"], *named, *catch_all])
 
 
-def pop_adapter_keywords(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+def _pop_adapter_keywords(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
     """Take those of `Optimizer` out of a call's keywords."""
     return {name: kwargs.pop(name) for name in _adapter_names(signature) if name in kwargs}
 
@@ -80,10 +80,10 @@ def optimizer_class(factory: Factory) -> Callable[..., Optimizer]:
         )
 
     def __init__(self: Optimizer, params: Params, *args: Any, **kwargs: Any) -> None:
-        keywords = pop_adapter_keywords(kwargs, signature)
+        keywords = _pop_adapter_keywords(kwargs, signature)
         Optimizer.__init__(self, params, factory(*args, **kwargs), **keywords)
 
-    __init__.__signature__ = with_adapter_arguments(signature)  # type: ignore[attr-defined]
+    __init__.__signature__ = _with_adapter_arguments(signature)  # type: ignore[attr-defined]
     words = getattr(factory, "__name__", "chain").strip("<>").split("_")
     namespace = {
         "__init__": __init__,

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -28,6 +28,7 @@ from .groups.params import Params, as_groups, module_of, params_of, with_lists
 from .groups.ungrouped import UngroupedPlan
 from .in_backward import BackwardSteps, check_chain, take_over
 from .ranks import Peers, peers_of, shard_owned_state
+from .reindex import reindex
 from .state.adapter import AdapterState
 from .state.evaluation import require_train_mode, set_mode
 from .state.metrics import metrics_of
@@ -50,9 +51,11 @@ class Optimizer(WatchingScalers, torch.optim.Optimizer):
     torch's keys.
 
     Args:
-        params: A module, named parameters, parameters or param groups.
+        params: A module, named parameters, parameters or param groups. Or a dict or a
+            TensorDict of tensors, which may be nested.
         tx: The chain.
-        compile: Fuse the whole chain into one loop over memory, with `torch.compile`.
+        compile: Compile the chain with `torch.compile`. That is for a GPU, and for rules that need
+            whole leaves. On a CPU, elementwise rules always run as generated code.
         module: The model, where `params` is not one. It supplies the names that patterns match,
             and the buffers that SAM's second pass must not change. With several ranks, a chain
             that sums over the tree or reads the loss needs it, or else `replicas`.
@@ -123,6 +126,45 @@ class Optimizer(WatchingScalers, torch.optim.Optimizer):
             take_over(self, self._adapter)
         if self._in_backward is not None:
             self._in_backward.hook(self)
+
+    def reindex(self, old: Tensor, new: Tensor, rows: Tensor | Sequence[int]) -> None:
+        """Put `new` in the place of the parameter `old`, and hand it the state of the old rows.
+
+        A fresh row begins with the state that `init` would give it. Counts such as `step` belong
+        to the whole parameter, and go on. State that does not have the parameter's shape, as
+        Adafactor's and Shampoo's, raises an error. With sharded parameters, call it on all ranks.
+
+        Args:
+            old: One of the optimizer's parameters.
+            new: The parameter with the new rows. It may be `old`, if that was resized in place.
+            rows: For each row of `new`, the row of `old` whose state it gets, or -1 if it is fresh.
+
+        Examples:
+            >>> old = torch.nn.Parameter(torch.zeros(2))
+            >>> optimizer = fo.Optimizer([old], fo.sgd(0.1, momentum=0.9))
+            >>> old.grad = torch.tensor([1.0, 2.0])
+            >>> optimizer.step()
+            >>> new = torch.nn.Parameter(torch.zeros(3))
+            >>> optimizer.reindex(old, new, [1, 1, -1])
+            >>> optimizer.state[new]["momentum_buffer"]
+            tensor([2., 2., 0.])
+        """
+        self._require_rest("reindex()")
+        shard_owned_state(self)
+        reindex(self, self._adapter, old, new, rows)
+        self._passes.end_step()
+        self._passes.trials.forget()
+        take_over(self, self._adapter)
+        if self._in_backward is not None:
+            self._in_backward.hook(self)
+
+    def _require_rest(self, what: str) -> None:
+        """Raise unless the model holds its training weights, and no step is under way."""
+        require_train_mode(self)
+        if self._in_backward is not None:
+            self._in_backward.require_no_open_step(what)
+        if self._passes.running or self._passes.trials.running:
+            raise ValueError(f"The model holds trial weights. Call {what} between steps.")
 
     @overload
     def step(self, closure: None = None, **extras: Any) -> None: ...
@@ -211,11 +253,7 @@ class Optimizer(WatchingScalers, torch.optim.Optimizer):
             >>> tx.update({"weight": torch.ones(1, 1)}, state, params)[0]
             {'weight': tensor([[-0.5000]])}
         """
-        require_train_mode(self)
-        if self._in_backward is not None:
-            self._in_backward.require_no_open_step("functional()")
-        if self._passes.running or self._passes.trials.running:
-            raise ValueError("The model holds trial weights. Call functional() between steps.")
+        self._require_rest("functional()")
         _refuse_pipeline(self._adapter, "A pure copy")
         shard_owned_state(self)
         return pure_copy(self, self._adapter)

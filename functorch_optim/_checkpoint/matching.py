@@ -43,6 +43,16 @@ def orphaned_tree_keys(plan: Plan, held: Sequence[Mapping[str, Any]]) -> list[st
     return orphaned
 
 
+def _is_dropped_clock(plan: Plan, key: str) -> bool:
+    is_clock = key.partition("/")[0].endswith("_steps") and METRICS not in key
+    return is_clock and key not in plan.tree_scalars
+
+
+def is_taken_over(plan: Plan, key: str) -> bool:
+    """Whether `continued_clocks` hands a saved count that the plan lacks to another key."""
+    return bool(plan.clocks()) and (key == COUNT or _is_dropped_clock(plan, key))
+
+
 def continued_clocks(
     plan: Plan, saved: Mapping[str, Any], entries: Iterable[Mapping[str, Any]]
 ) -> dict[str, int]:
@@ -52,13 +62,7 @@ def continued_clocks(
     """
     saved = {key: value for key, value in saved.items() if not getattr(value, "ndim", 0)}
     steps = [int(entry["step"]) for entry in entries if "step" in entry]
-    dropped = [
-        int(value)
-        for key, value in saved.items()
-        if key.partition("/")[0].endswith("_steps")
-        and METRICS not in key
-        and key not in plan.tree_scalars
-    ]
+    dropped = [int(value) for key, value in saved.items() if _is_dropped_clock(plan, key)]
     so_far = min(dropped) if dropped else int(saved.get(COUNT, max(steps, default=0)))
     clocks = plan.clocks()
     of_rates = {stage.clock for stage in plan.stages if stage.has_rate} if dropped else set()

@@ -93,7 +93,7 @@ def _ways(plan: Plan, executor: Executor, full: bool) -> dict[str, list[str]]:
     lines: dict[str, list[str]] = {way: [] for way in leaves}
     for way, paths in leaves.items():
         for label, on_path in paths.items():
-            names = [plan.leaves.names[i] for i in sorted(on_path)]
+            names = [plan.leaves.names[i] for i in sorted(set(on_path))]
             lines[way].append(f"{label}: {_listed(names, full)}")
         lines[way] += dict.fromkeys(notes.get(way, ()))
     return lines

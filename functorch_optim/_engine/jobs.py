@@ -41,6 +41,7 @@ class Job:
     spec: KernelSpec
     # True if torch's fused kernel runs the remaining stages, with this kernel's output as gradient.
     ends_fused: bool
+    titles: list[str]  # Those of its stages, for a profiler.
     # For each column, whether it is the same for all of the bundle's leaves. The script sets it.
     shared: tuple[bool, ...] = ()
     _kernels: dict[Path, Kernel] = dataclasses.field(default_factory=dict)
@@ -104,6 +105,7 @@ class JobMaker:
     ) -> tuple[Job, Tensor]:
         """The job that takes a bundle through these stages."""
         layout = self._layout
+        titles = [entry.inputs.stage.title for entry in waiting]
         fused = self._fused_stages(bundle, waiting) if "param" in writes else []
         gates: list[Tensor] = []
         if fused:
@@ -125,7 +127,7 @@ class JobMaker:
         spec = KernelSpec(
             tuple(stages), returns, writes, bundle.packed, bundle.sums_by_row, has_target
         )
-        job = Job(bundle, spec, bool(fused))
+        job = Job(bundle, spec, bool(fused), titles)
         self.columns[job] = columns.tensors
         if gates:
             is_open = functools.reduce(torch.bitwise_and, gates)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.profiler import record_function
 
+from .._compat.torch_private import is_profiled
 from .._native.program import Instruction, Program
 from .._native.scalar_work import ScalarWork, copying
 from .._native.values import Unsupported
@@ -33,6 +35,8 @@ class BoundScript(NamedTuple):
     """A script for one set of pieces, which is ready but for the gradients."""
 
     program: Program
+    # The same instructions by pass, each with its label, so that a profiler can time them apart.
+    passes: list[tuple[str, list[Instruction]]]
     gradients: Mapping[Bundle, GradientTable]
     # The program itself fetches the inputs that stay in their memory. These are the others.
     other_inputs: Sequence[int]
@@ -43,8 +47,9 @@ class NativeScript:
     """Its scalar work has tensors of its own, into which each step's inputs are copied."""
 
     def __init__(
-        self, inputs: list[Tensor], steps: list[Instruction | _Launch], report: Any
+        self, inputs: list[Tensor], steps: list[Instruction | _Launch | str], report: Any
     ) -> None:
+        """A text among the `steps` is the label of a pass, whose steps follow it."""
         self._inputs = inputs
         self._steps = steps
         self._report = report
@@ -71,11 +76,15 @@ class NativeScript:
             pairs = zip(grads[bundle], filter(None, all_places), strict=True)
             pieces[bundle] = [Piece(grad, *place) for grad, place in pairs]
         gradients = {bundle: GradientTable(pieces[bundle]) for bundle in places}
-        instructions = []
+        instructions: list[Instruction] = []
+        starts: list[tuple[str, int]] = []
         for given, copy in zip(lasting, self._inputs, strict=True):
             if given is not None:
                 instructions.append(copying(given, copy))
         for step in self._steps:
+            if isinstance(step, str):
+                starts.append((step, len(instructions) if starts else 0))
+                continue
             if isinstance(step, Instruction):
                 instructions.append(step)
                 continue
@@ -93,7 +102,11 @@ class NativeScript:
             for key, new in self._report.outcome.scalars.items():
                 instructions.append(copying(new, scalars[key]))
         other_inputs = [i for i, given in enumerate(lasting) if given is None]
-        return BoundScript(Program(instructions), gradients, other_inputs, scalars is not None)
+        ends = [*[start for _, start in starts[1:]], len(instructions)]
+        passes = [(label, instructions[a:b]) for (label, a), b in zip(starts, ends, strict=True)]
+        return BoundScript(
+            Program(instructions), passes, gradients, other_inputs, scalars is not None
+        )
 
     def run(
         self, bound: BoundScript, inputs: Sequence[Tensor], grads: Mapping[Bundle, Sequence[Tensor]]
@@ -102,7 +115,12 @@ class NativeScript:
         for i in bound.other_inputs:
             self._inputs[i].copy_(inputs[i])
         in_use = [table.fill(grads[bundle]) for bundle, table in bound.gradients.items()]
-        bound.program.run()
+        if is_profiled():
+            for label, instructions in bound.passes:
+                with record_function(label):
+                    Program(instructions).run()
+        else:
+            bound.program.run()
         del in_use
         (scalars, opened, rates), hypers, upcoming = self._report
         hypers = inputs[0] if hypers is self._inputs[0] else hypers.clone()
@@ -126,11 +144,12 @@ def native_script(
     if any(made.method not in (Worker.measure, Worker.finish) for made in passes):
         return None
     work = ScalarWork(constants)
-    steps: list[Instruction | _Launch] = []
+    steps: list[Instruction | _Launch | str] = []
     try:
         with in_isolation():
             tensors = list(map(work.add_input, inputs))
             for made, before in zip(passes, operations[:-1], strict=True):
+                steps.append(made.label)
                 steps += work.instructions_for(before)
                 steps += _launches(made, work)
             steps += work.instructions_for(operations[-1])

@@ -53,3 +53,4 @@ class Pass(NamedTuple):
     arguments: tuple[Any, ...]
     # The inputs of the graph that its answer fills, or `None` if only running it can tell.
     answer: Mapping[Any, Node] | None
+    label: str  # A profiler shows the pass under this name.

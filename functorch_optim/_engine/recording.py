@@ -29,6 +29,22 @@ from .pieces import NOTHING, PARAM, SCRATCH, STATE, SUMS, UPDATE, Output
 from .worker import Worker
 
 _NO_ANSWER: Answer = {}
+# What a profiler calls the passes that run jobs.
+_JOB_PASSES: dict[Callable[..., Any], str] = {
+    Worker.measure: "measure",
+    Worker.measure_on_ranks: "measure",
+    Worker.advance: "advance",
+    Worker.write_later: "finish",
+    Worker.finish: "finish",
+}
+# What it calls the others.
+_OTHER_PASSES: dict[Callable[..., Any], str] = {
+    Worker.call_hook: "python",
+    Worker.call_plain: "python",
+    Worker.add_over_pipeline: "pipeline",
+    Worker.measure_rows: "sparse",
+    Worker.apply_to_rows: "sparse",
+}
 
 
 class _Watching(NamedTuple):
@@ -129,12 +145,13 @@ class Recording:
         """List a pass. The rest of the recording holds if its answer has the keys of `guess`."""
         index = len(self.passes)
         nodes = self.tracer.nodes_of(arguments)
+        label = self._label(method, arguments[0])
         answer = self._answers[index] if index < len(self._answers) else guess
         if answer is None:
-            self.passes.append(Pass(method, nodes, None))
+            self.passes.append(Pass(method, nodes, None, label))
             raise _Unforeseeable
         answer = {key: self.tracer.input(tensor) for key, tensor in answer.items()}
-        self.passes.append(Pass(method, nodes, self.tracer.nodes_of(answer)))
+        self.passes.append(Pass(method, nodes, self.tracer.nodes_of(answer), label))
         return answer
 
     def _finish(self, hypers: Tensor, counts: Sequence[Tensor]) -> None:
@@ -154,7 +171,18 @@ class Recording:
             jobs.append(self._jobs.job(bundle, waiting, NOTHING, writes))
         is_closed = [self._jobs.is_closed.get(job) for job, _ in jobs]
         arguments = self.tracer.nodes_of((jobs, hypers, counts, is_closed))
-        self.passes.append(Pass(Worker.finish, arguments, self.tracer.nodes_of(answer)))
+        label = self._label(Worker.finish, jobs)
+        self.passes.append(Pass(Worker.finish, arguments, self.tracer.nodes_of(answer), label))
+
+    def _label(self, method: Callable[..., Any], subject: Any) -> str:
+        """`subject` is the pass's first argument, which is most often its jobs or its stage."""
+        if method in _JOB_PASSES:
+            titles = dict.fromkeys(title for job, _ in subject for title in job.titles)
+            return f"functorch_optim.{_JOB_PASSES[method]}: {', '.join(titles)}"
+        label = f"functorch_optim.{_OTHER_PASSES[method]}"
+        if isinstance(subject, int):
+            return f"{label}: {self._layout.plan.stages[subject].title}"
+        return label
 
     def _waiting(self, bundle: Bundle) -> list[int]:
         """The positions of the stages that the bundle's pieces have yet to go through."""

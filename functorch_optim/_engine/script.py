@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.profiler import record_function
 
+from .._compat.torch_private import is_profiled
 from .._step.program import Outcome
 from .._tracing.tracer import ancestors, descendants, nodes_in
 from .native_script import NativeScript, native_script
@@ -78,7 +80,12 @@ class Script:
 
         for made, code in zip(self._passes[len(answers) :], self._codes[:-1], strict=True):
             compute(code)
-            answer = made.method(worker, *map_arg(made.arguments, values.__getitem__)) or {}
+            arguments = map_arg(made.arguments, values.__getitem__)
+            if is_profiled():
+                with record_function(made.label):
+                    answer = made.method(worker, *arguments) or {}
+            else:
+                answer = made.method(worker, *arguments) or {}
             answers.append(answer)
             if made.answer is None or made.answer.keys() != answer.keys():
                 return None

@@ -105,7 +105,7 @@ def _blocks(
 def _gains_by_packs(
     plan: Plan, signature: Signature, fused: FusedStages | None, small: int
 ) -> bool:
-    """A fused kernel takes many leaves in a launch by itself, but the stages before it may not."""
+    """A fused kernel takes many leaves in one launch, but the stages before it may not."""
     if not signature.packable:
         return False
     if fused is None or (signature.on_cpu and small >= MANY_SMALL_LEAVES):

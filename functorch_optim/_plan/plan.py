@@ -18,7 +18,7 @@ from .._rule.transformation import GradientTransformation
 from .._tracing.formula import formula_of
 from .._tracing.specs import Specs, StateSpec, has_leaf_state, state_specs
 from .._trees.leaves import Leaves
-from .._trees.messages import listing, nearest
+from .._trees.messages import listing, suggestion
 from .._trees.pairs import as_complex, as_pairs
 from .._trees.shards import distributed_like, joined, sharding_of, split_axes
 from .._trees.structure import Tree, map_tensors
@@ -309,10 +309,13 @@ class Plan:
             functions = [stage.plain for stage in self.plain if stage.plain is not None]
             if keyword not in ours and not any(plain.takes(keyword) for plain in functions):
                 known = [*ours, *[k for plain in functions for k in plain.keywords]]
-                raise ValueError(
-                    f"No stage takes the keyword {keyword!r}. "
-                    f"Did you mean {listing(nearest(keyword, known))}?"
-                )
+                hint = suggestion(keyword, known)
+                if any(keyword in stage.group_keys() for stage in self.stages):
+                    hint = (
+                        " It is a hyperparameter. To change it from step to step, give the chain "
+                        "a schedule or a tensor, or build the chain anew with the same state."
+                    )
+                raise ValueError(f"No stage takes the keyword {keyword!r}.{hint}")
 
     def without_frozen(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         return [None if still else g for g, still in zip(grads, self.frozen, strict=True)]

@@ -115,6 +115,7 @@ def metrics(state: State) -> dict[str, Tensor]:
     | `linesearch/evaluations` | a line search | the number of its trials |
     | `plateau_scale` | `reduce_on_plateau` | the factor of the updates |
     | `<label>/<name>` | `track_norms` | each leaf's norm at that point of the chain |
+    | `grad/<name>`, `update/<name>` and more | `monitor` | each leaf's norms |
 
     Args:
         state: The state that the step returned.

@@ -1,5 +1,6 @@
 """Trees as lists of named leaves. Leaves pair by name, never by their order."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -92,21 +93,27 @@ def by_name(tree: Tree, what: str) -> dict[str, Any]:
 
 def leaves_of(params: Tree, what: str = "params", are_grads: bool = False) -> Leaves:
     """Among gradients, a leaf may be sparse or `None`."""
-    flat = flatten(params, none_is_leaf=are_grads)
-    names = _names(flat.paths, what)
-    for name, tensor in zip(names, flat.values, strict=True):
+    leaves = named_leaves(flatten(params, none_is_leaf=are_grads), what)
+    for name, tensor in zip(leaves.names, leaves.tensors, strict=True):
         if tensor is not None:
             check_tensor(name, tensor, what, are_grads)
+    return leaves
+
+
+def named_leaves(flat: Flat, what: str) -> Leaves:
+    """Leaves of any kind, such as the bools of a mask."""
+    names = _names(flat.paths, what)
     numbered = _names(flat.numbered_paths, what) if flat.structure.containers else ()
     return Leaves(names, flat.values, tuple([(name,) for name in names]), flat.structure, numbered)
 
 
 def check_tensor(name: str, leaf: Any, what: str, may_be_sparse: bool = False) -> None:
     if not isinstance(leaf, Tensor):
-        raise ValueError(
-            f"{what} must be a tree of tensors, but holds a {type(leaf).__name__} at {name!r}. "
-            "For a module, pass fo.detach(dict(model.named_parameters()))."
-        )
+        kind = type(leaf).__name__
+        fix = "For a module, pass fo.detach(dict(model.named_parameters()))."
+        if dataclasses.is_dataclass(leaf):
+            fix = f"Register that dataclass with torch.export.register_dataclass({kind})."
+        raise ValueError(f"{what} must be a tree of tensors, but holds a {kind} at {name!r}. {fix}")
     if leaf.layout is not torch.strided and not (may_be_sparse and leaf.is_sparse):
         raise ValueError(
             f"{what} holds a sparse tensor at {name!r}. Only a gradient may be sparse, and only in "

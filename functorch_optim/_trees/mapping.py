@@ -1,21 +1,35 @@
 """Computing with several trees at once, and with a tree as one vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .leaves import Leaves, leaves_of, matched
+from .leaves import Leaves, leaves_of, matched, named_leaves
 from .structure import Tree, flatten
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """`function` of each leaf and its namesakes in the others. A `None` in `tree` stays."""
+    """`function` of each tensor and its namesakes in the others. A `None` in `tree` stays."""
     leaves = leaves_of(tree, "The tree", are_grads=True)
+    return _mapped(lambda _, *row: function(*row), leaves, leaves.names, others)
+
+
+def map_with_paths(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """The same for leaves of any kind. `function` gets each leaf's path first."""
+    flat = flatten(tree, none_is_leaf=True)
+    return _mapped(function, named_leaves(flat, "The tree"), flat.paths, others)
+
+
+def _mapped(
+    function: Callable[..., Any], leaves: Leaves, keys: Sequence[Any], others: Sequence[Tree]
+) -> Tree:
     columns = [_namesakes(leaves, other) for other in others]
-    rows = zip(leaves.tensors, *columns, strict=True)
-    return leaves.tree([None if row[0] is None else function(*row) for row in rows])
+    results = []
+    for key, leaf, *namesakes in zip(keys, leaves.tensors, *columns, strict=True):
+        results.append(None if leaf is None else function(key, leaf, *namesakes))
+    return leaves.tree(results)
 
 
 def selected(condition: bool | Tensor, if_so: Tree, if_not: Tree) -> Tree:

@@ -15,6 +15,16 @@ def difference(missing: Sequence[str], extra: Sequence[str], what: str) -> str:
     return f"{what} {' and '.join(lacks + adds)}"
 
 
+def suggestion(word: str, candidates: Iterable[str]) -> str:
+    """A question that offers the candidate which `word` may misspell or abbreviate, if any."""
+    for candidate in nearest(word, candidates):
+        typed = word.lower()
+        meant = candidate.lower()
+        if typed in meant or meant in typed or difflib.get_close_matches(typed, [meant]):
+            return f" Did you mean {candidate!r}?"
+    return ""
+
+
 def nearest(word: str, candidates: Iterable[str], most: int = 1) -> list[str]:
     """The candidates most like `word`, whatever their letter case."""
     folded = {candidate.lower(): candidate for candidate in candidates}

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._plan.builder import PlanBuilder
 from .._plan.stage import Stage
 from .._plan.tree_rule import for_micro_batches
-from .._rule.fields import PositiveCount
+from .._rule.fields import Check, PositiveCount, Schedule, checked, field_of
 from .._rule.promise import traceable
 from .._rule.roles import Gate
 from .._rule.rule import LeafState, Rule, Stepped
@@ -84,6 +85,10 @@ class gated(_BehindGate):
         return type(self.gate).__name__, self.gate
 
 
+def _count_or_schedule(where: str, value: Any) -> Any:
+    return value if callable(value) else checked(where, value, field_of(PositiveCount))
+
+
 @dataclass(frozen=True)
 class multi_steps(Wrapper):
     """Accumulate gradients, and run `tx` on their mean at every `every_k`-th step.
@@ -93,7 +98,8 @@ class multi_steps(Wrapper):
 
     Args:
         tx: The transformation.
-        every_k: The number of micro-batches in a batch.
+        every_k: The number of micro-batches in a batch, or a schedule that gives it from the
+            number of batches so far. The schedule's values are rounded, and are at least 1.
         use_grad_mean: False passes on the sum.
 
     Examples:
@@ -104,12 +110,20 @@ class multi_steps(Wrapper):
         (0.0, -2.0)
     """
 
-    every_k: PositiveCount
+    every_k: Annotated[int | Schedule, Check(_count_or_schedule)]
     _: KW_ONLY
     use_grad_mean: bool = True
 
     def _stages(self, builder: PlanBuilder, within: Members) -> list[Stage]:
         inner = builder.stages(self.tx, within)
+        if callable(self.every_k):
+            if inner and inner[0].needs == "examples":
+                raise ValueError(
+                    f"{inner[0].title} must know the size of a batch, so multi_steps around it "
+                    "takes a number as every_k, and no schedule."
+                )
+            scheduled = accumulate_by_schedule(self.every_k, self.use_grad_mean)
+            return _behind(builder, within, "multi_steps", scheduled, inner)
         first = for_micro_batches(inner[0], self.every_k) if inner else None
         is_confidential = first is not None and first.as_written.is_confidential()
         gate = accumulate_in_confidence if is_confidential else accumulate
@@ -120,12 +134,8 @@ class multi_steps(Wrapper):
 
 
 @traceable
-@dataclass(frozen=True)
-class accumulate(Gate):
+class _Accumulation(Gate):
     """The gate of `multi_steps`. A leaf is stepped if any micro-batch gave it a gradient."""
-
-    every_k: PositiveCount
-    use_grad_mean: bool
 
     gate_clock = "full_steps"
     needs_grad = False
@@ -135,9 +145,10 @@ class accumulate(Gate):
     def init_leaf(self, param: Tensor) -> LeafState:
         return {"accumulated": torch.zeros_like(param)}
 
-    def scalars(self, s: Scalars) -> dict[str, Tensor]:
-        micro_step = (s.micro_step + 1) % self.every_k
-        full, seen = (micro_step == 0).to(micro_step.dtype), s.has_accumulated.maximum(s.has_grad)
+    def _counted(self, s: Scalars, micro_step: Tensor) -> dict[str, Tensor]:
+        """The scalars of a step after which so many micro-batches are waiting."""
+        full = (micro_step == 0).to(micro_step.dtype)
+        seen = s.has_accumulated.maximum(s.has_grad)
         return {
             "micro_step": micro_step,
             "open": full,
@@ -145,10 +156,43 @@ class accumulate(Gate):
             "has_accumulated": seen * (1 - full),
         }
 
-    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+    def _added(self, grad: Tensor, state: LeafState, s: Scalars, divisor: Any) -> Stepped:
         total = state["accumulated"] + grad
-        batch = total / self.every_k if self.use_grad_mean else total
+        batch = total if divisor is None else total / divisor
         return batch, {"accumulated": torch.where(s.open > 0, 0.0, total)}
+
+
+@traceable
+@dataclass(frozen=True)
+class accumulate(_Accumulation):
+    """Each batch has the same number of micro-batches."""
+
+    every_k: PositiveCount
+    use_grad_mean: bool
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        return self._counted(s, (s.micro_step + 1) % self.every_k)
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return self._added(grad, state, s, self.every_k if self.use_grad_mean else None)
+
+
+@traceable
+@dataclass(frozen=True)
+class accumulate_by_schedule(_Accumulation):
+    """A schedule gives each batch's number of micro-batches."""
+
+    every_k: Schedule
+    use_grad_mean: bool
+
+    def scalars(self, s: Scalars) -> dict[str, Tensor]:
+        so_far = s.micro_step + 1
+        wanted = torch.zeros_like(so_far) + self.every_k(s.full_steps.long())
+        micro_step = torch.where(so_far < wanted.round(), so_far, 0.0)
+        return {**self._counted(s, micro_step), "so_far": so_far}
+
+    def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
+        return self._added(grad, state, s, s.so_far if self.use_grad_mean else None)
 
 
 class accumulate_in_confidence(accumulate):

@@ -11,7 +11,7 @@ from .._plan.stage import Stage
 from .._plan.values import PerLeaf, Value, as_factor, split_name
 from .._rule.fields import Checked, Range, checked, is_number
 from .._trees.leaves import Members
-from .._trees.messages import listing, nearest
+from .._trees.messages import suggestion
 from .._trees.selectors import Mask, both, check_mask
 from .._trees.structure import is_tree
 from .base import Wrapper
@@ -127,7 +127,7 @@ def _with_value(
     readers = [(i, n) for i in reached for n in stages[i].listed() if stages[i].group_key(n) == key]
     if not readers:
         known = [known_key for i in reached for known_key in stages[i].group_keys()]
-        hint = f" Did you mean {listing(nearest(key, known))}?" if known else ""
+        hint = suggestion(key, known)
         raise ValueError(f"{where} is set, but no stage reads it for these parameters.{hint}")
     for i, name in readers:
         values = _overridden(edited[i], name, where, given, taken, alone=len(readers) == 1)

@@ -11,18 +11,21 @@ from .._plan.builder import stages_without_leaves
 from .._rule.fields import HYPERPARAMETER, MASK, Field, Range, checked, field_of
 from .._rule.transformation import GradientTransformation
 from .._transforms.stages.clipping import adaptive_grad_clip, clip, clip_by_global_norm
-from .._transforms.stages.rounding import stochastic_rounding
+from .._transforms.stages.rounding import compensate_rounding, stochastic_rounding
+from .._transforms.stages.weights import average_weights
 from .._trees.selectors import Selector, compiled_regex
 from .._wrappers.chain import chain, named
 from .._wrappers.compression import compress_state
 from .._wrappers.grafting import graft
 from .._wrappers.groups import DEFAULT
 from .._wrappers.layer_decay import with_layer_decay
+from .._wrappers.monitor import monitor, monitor_gradients
 from .._wrappers.partition import freeze, partition
 from .._wrappers.spikes import check_spikes, skip_spikes
 from ._groups import grouped
 from ._patterns import selector
 from ._reading import (
+    ConfigError,
     Section,
     arguments,
     call,
@@ -42,6 +45,7 @@ from ._registry import OPTIMIZERS, SAM_VARIANTS
 from ._schedules import Run, follows, schedule
 
 _DTYPES = {"int8": torch.int8, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
+_REMAINDER_DTYPES = {"int8": torch.int8, "float32": torch.float32, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,10 @@ class _Config:
     parts: Any = None
     compress_state: Any = None
     stochastic_rounding: Any = None
+    compensate_rounding: Any = None
+    average_weights: Any = None
     skip_spikes: Any = None
+    monitor: Any = None
 
 
 @dataclass(frozen=True)
@@ -97,8 +104,9 @@ def from_config(
 ) -> GradientTransformation:
     """Build a chain from a config. Nothing in it is imported or evaluated, and it is not changed.
 
-    The chain is freeze, clip, SAM, the optimizer or the parts, and the rounding, all under
-    `skip_spikes`, the groups and the layer decay. The manual's page on configs lists the keys.
+    The chain is freeze, clip, SAM, the optimizer or the parts, the average and the rounding, all
+    under `skip_spikes`, the monitor, the groups and the layer decay. The manual's page on
+    configs lists the keys.
 
     Args:
         mapping: Any mapping, such as PyYAML or OmegaConf return. Only `optimizer` is required.
@@ -124,9 +132,10 @@ def from_config(
         factory, given = SAM_VARIANTS.split({} if config.sam is True else config.sam, "sam", "sam")
         stages.append(_beside(call(factory, _arguments(factory, given, "sam"), "sam"), step))
     with placed("sam"):
-        stages += [_compressed(step, config.compress_state), *_rounding(config.stochastic_rounding)]
+        stages += [_compressed(step, config.compress_state), *_last_stages(config)]
         tx: GradientTransformation = chain(*stages) if stages[1:] else stages[0]
-    tx = _without_spikes(tx, config.skip_spikes)
+    tx = _wrapped(skip_spikes, check_spikes, tx, config.skip_spikes)
+    tx = _wrapped(monitor, monitor_gradients, tx, config.monitor)
     if config.groups is not None:
         tx = grouped(tx, config.groups, lambda lr, where: _own_rate(config, run, lr, where))
     if config.layer_decay is not None:
@@ -265,10 +274,7 @@ def _clip(value: Any, where: str) -> list[GradientTransformation]:
 
 def _compressed(tx: GradientTransformation, value: Any) -> GradientTransformation:
     def wrapped(dtype: str, mask: Any = None) -> GradientTransformation:
-        name = folded(dtype).removeprefix("torch.")
-        if name not in _DTYPES:
-            raise unknown(inside(where, "dtype"), "dtype", dtype, _DTYPES)
-        return compress_state(tx, _DTYPES[name], mask)
+        return compress_state(tx, _dtype(dtype, _DTYPES, where), mask)
 
     where = "compress_state"
     if value is None or value is False or folded(value) in ("none", "false"):
@@ -277,22 +283,61 @@ def _compressed(tx: GradientTransformation, value: Any) -> GradientTransformatio
     return call(wrapped, _arguments(wrapped, given, where), where)
 
 
-def _rounding(value: Any) -> list[GradientTransformation]:
-    where = "stochastic_rounding"
-    if not isinstance(value, Mapping):
-        return [stochastic_rounding()] if convert(bool | None, value, where) else []
-    given = _arguments(stochastic_rounding, section(value, where), where)
-    return [call(stochastic_rounding, given, where)]
+def _dtype(text: str, known: Mapping[str, torch.dtype], where: str) -> torch.dtype:
+    name = folded(text).removeprefix("torch.")
+    if name not in known:
+        raise unknown(inside(where, "dtype"), "dtype", text, known)
+    return known[name]
 
 
-def _without_spikes(tx: GradientTransformation, value: Any) -> GradientTransformation:
-    where = "skip_spikes"
-    if not isinstance(value, Mapping):
-        value = {} if convert(bool | None, value, where) else None
-    if value is None:
+def _optional(value: Any, where: str) -> Section | None:
+    """A section that may also be `true`, for its defaults, or `false`, to leave it out."""
+    if isinstance(value, Mapping):
+        return section(value, where)
+    try:
+        return {} if convert(bool | None, value, where) else None
+    except ConfigError:
+        problem = f"must be true, false, or a mapping of its arguments, but is {value!r}."
+        raise fail(where, problem) from None
+
+
+def _last_stages(config: _Config) -> list[GradientTransformation]:
+    """The average of the weights, and then their rounding."""
+
+    def compensated(dtype: str = "float32", mask: Any = None) -> GradientTransformation:
+        return compensate_rounding(mask, _dtype(dtype, _REMAINDER_DTYPES, "compensate_rounding"))
+
+    factories: dict[str, Callable[..., GradientTransformation]] = {
+        "average_weights": average_weights,
+        "compensate_rounding": compensated,
+        "stochastic_rounding": stochastic_rounding,
+    }
+    stages = {}
+    for where, factory in factories.items():
+        given = _optional(getattr(config, where), where)
+        if given is not None:
+            stages[where] = call(factory, _arguments(factory, given, where), where)
+    roundings = [stage for where, stage in stages.items() if where.endswith("rounding")]
+    if len(roundings) > 1 and any(getattr(stage, "mask", None) is None for stage in roundings):
+        raise fail(
+            "compensate_rounding",
+            "does the job of stochastic_rounding. Choose one of the two, or give each a mask.",
+        )
+    return list(stages.values())
+
+
+def _wrapped(
+    wrapper: Callable[..., GradientTransformation],
+    rule: Callable[..., Any],
+    tx: GradientTransformation,
+    value: Any,
+) -> GradientTransformation:
+    """The section has the wrapper's name, and the fields of its rule as keys."""
+    where = wrapper.__name__
+    given = _optional(value, where)
+    if given is None:
         return tx
-    given = arguments(check_spikes, section(value, where), where)
-    return call(skip_spikes, {"tx": tx, **given}, where)
+    return call(wrapper, {"tx": tx, **arguments(rule, given, where)}, where)
 
 
 def _beside(sam: GradientTransformation, step: GradientTransformation) -> GradientTransformation:

@@ -14,7 +14,7 @@ import pydantic
 from torch import Tensor
 
 from .._rule.fields import HYPERPARAMETER, unaliased
-from .._trees.messages import nearest
+from .._trees.messages import suggestion
 
 Result = TypeVar("Result")
 Section = dict[str, Any]
@@ -90,7 +90,7 @@ def named_sections(value: Any, where: str) -> list[tuple[str, Any, str]]:
 
 def unknown(where: str, kind: str, word: object, known: Iterable[str]) -> ConfigError:
     known = sorted(known)
-    hint = f" Did you mean {nearest(str(word), known)[0]!r}?" if known else ""
+    hint = suggestion(str(word), known)
     return fail(where, f"unknown {kind} {word!r}.{hint} Known: {', '.join(known) or 'none'}.")
 
 

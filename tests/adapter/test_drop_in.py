@@ -5,6 +5,8 @@ import importlib
 import inspect
 import pathlib
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -239,3 +241,36 @@ def test_one_parts_maximize_does_not_reach_another(added):
     (up.sum() + down.sum()).backward()
     optimizer.step()
     assert (up.unique().item(), down.item()) == (1, -1)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMESAKES if name != "LBFGS"])
+def test_a_class_has_the_signature_of_the_installed_torchs(name):
+    ours, theirs = (inspect.signature(getattr(x, name)).parameters for x in (optim, torch.optim))
+    forms = [[(p.name, p.kind, p.default) for p in each.values()] for each in (ours, theirs)]
+    assert forms[0][: len(theirs)] == forms[1]
+    assert list(ours)[len(theirs) :] == list(inspect.signature(fo.Optimizer).parameters)[2:]
+
+
+def test_completion_offers_the_names_that_come_from_torch():
+    assert {"lr_scheduler", "swa_utils", "Optimizer"} <= set(dir(optim))
+    assert "optim" in dir(fo)
+
+
+LIGHTNING_CLI = """
+import torch, functorch_optim.config, functorch_optim.integrations.lightning
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+arguments = ["--optimizer", "AdamW", "--optimizer.lr", "0.5", "--trainer.logger", "false"]
+cli = LightningCLI(BoringModel, args=arguments, run=False)
+assert type(cli.model.configure_optimizers()) is torch.optim.AdamW
+
+arguments[1] = "functorch_optim.optim.AdamW"
+optimizer = LightningCLI(BoringModel, args=arguments, run=False).model.configure_optimizers()
+assert type(optimizer) is functorch_optim.optim.AdamW and optimizer.defaults["lr"] == 0.5
+"""
+
+
+@pytest.mark.slow
+def test_importing_the_package_leaves_lightning_cli_its_short_names(tmp_path):
+    subprocess.check_call([sys.executable, "-c", LIGHTNING_CLI], cwd=tmp_path)

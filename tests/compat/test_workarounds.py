@@ -14,6 +14,7 @@ import functorch_optim as fo
 from functorch_optim._adapter.dummy_step import is_dummy_step
 from functorch_optim._compat.inductor import computed_once
 from functorch_optim._compat.stacks import past_vmap
+from functorch_optim._engine.backends.compiled import compiled_kernel
 
 from ..catalogue import EVERYTHING, runnable
 from ..released.cases import CHAINS
@@ -47,6 +48,7 @@ def test_compiled_a_rows_arithmetic_leaves_the_loop_over_its_elements():
 def test_compiled_code_is_not_taken_from_the_cache_of_a_processor_with_other_vectors(monkeypatch):
     def hits(vectors):
         monkeypatch.setattr("functorch_optim._compat.inductor._VECTORS", vectors)
+        compiled_kernel.cache_clear()
         before, w = counters["inductor"]["fxgraph_cache_hit"], torch.ones(40)
         fo.make_step(tx := fo.sgd(0.5), compile=True)(torch.ones(40), tx.init(w), w)
         return counters["inductor"]["fxgraph_cache_hit"] - before

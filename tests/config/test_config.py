@@ -432,7 +432,7 @@ def test_compressed_state_and_rounding(keys, expected):
     [
         ({"compress_state": "fp8"}, "compress_state.dtype: unknown dtype 'fp8'"),
         ({"compress_state": True}, "compress_state: must be a mapping"),
-        ({"stochastic_rounding": "often"}, "stochastic_rounding: input should be a valid boolean"),
+        ({"stochastic_rounding": "often"}, "stochastic_rounding: must be true, false"),
     ],
 )
 def test_an_unclear_format_is_refused(keys, message):
@@ -490,3 +490,35 @@ def test_spikes_are_judged_before_the_clip(text, options):
     inner = fo.chain(fo.clip_by_global_norm(1.0), fo.adam())
     tx = built(f"optimizer: {{name: adam}}\nclip: {{value: 1}}\nskip_spikes: {text}")
     assert tx == (inner if options is None else fo.skip_spikes(inner, **options))
+
+
+def test_the_sections_for_averages_monitoring_and_compensated_rounding():
+    tx = built("""
+    optimizer: {name: sgd, lr: 1e-2}
+    Average-Weights: {decay: 9e-1}
+    compensate_rounding: {dtype: INT8, mask: "*weight"}
+    skip_spikes: "true"
+    monitor: {every: "1e1"}
+    """)
+    rounding = fo.compensate_rounding(fo.glob("*weight"), torch.int8)
+    steps = fo.chain(fo.sgd(0.01), fo.average_weights(0.9), rounding)
+    assert tx == fo.monitor(fo.skip_spikes(steps), 10)
+    tx = built("{optimizer: sgd, average_weights: yes, compensate_rounding: {}, monitor: true}")
+    assert tx == fo.monitor(fo.chain(fo.sgd(), fo.average_weights(), fo.compensate_rounding()))
+    assert built("{optimizer: sgd, average_weights: false, monitor: null}") == fo.sgd()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ema: {decay: 0.9}", "unknown key 'ema'. Known: average_weights,"),
+        ("average_weight: true", "Did you mean 'average_weights'"),
+        ("average_weights: 0.99", "average_weights: must be true, false, or a mapping"),
+        ("monitor: {every: 0}", "monitor: monitor: every must be"),
+        ("compensate_rounding: {dtype: bf16}", "compensate_rounding.dtype: unknown dtype"),
+        ("compensate_rounding: true, stochastic_rounding: true", "Choose one"),
+    ],
+)
+def test_a_mistake_in_those_sections_is_named(text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        built(f"{{optimizer: sgd, {text}}}")

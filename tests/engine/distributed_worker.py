@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import functorch_optim as fo
@@ -412,6 +412,35 @@ def _steps_in_backward_need_fsdp_around_all(folder):
             fo.Optimizer(net, fo.adamw(), step_in_backward=True)
 
 
+def _a_monitor_reports_the_norms_of_whole_leaves(folder):
+    net, whole = fsdp(model()), model()
+    optimizer = fo.Optimizer(net, fo.monitor(fo.chain(fo.clip_by_global_norm(0.1), fo.adamw(0.1))))
+    before = list(map(whole_of, whole.parameters()))
+    loss_of(whole, batch(0)).backward()
+    after = train(net, optimizer, 0, 1)
+    for (name, param), old, new in zip(whole.named_parameters(), before, after, strict=True):
+        reported = [optimizer.metrics()[f"{key}/{name}"] for key in ("grad", "update", "weight")]
+        close(reported, [param.grad.norm(), (new - old).norm(), old.norm()])
+
+
+def _rows_move_between_ranks(folder):
+    mesh, rows = init_device_mesh("cpu", (2,)), [4, -1, 0, 0, 3, 1, -1]
+    torch.manual_seed(0)
+    start, results = torch.randn(5, 64), []
+    tx = fo.chain(fo.compress_state(fo.adamw(0.1), torch.int8), fo.average_weights())
+    for place in (torch.clone, lambda x: distribute_tensor(x, mesh, [Shard(0)])):
+        old = nn.Parameter(place(start))
+        optimizer = fo.Optimizer([old], tx)
+        old.grad = old.detach().sin()
+        optimizer.step()
+        new = nn.Parameter(place(whole_of(old)[rows]))
+        optimizer.reindex(old, new, rows)
+        new.grad = new.detach().sin()
+        optimizer.step()
+        results.append([whole_of(new), whole_of(optimizer.state[new]["average"])])
+    close(*results, 1e-6)
+
+
 SCENARIOS = {
     **{
         f"headline-{wrap.__name__}-{'compiled' if compiled else 'eager'}": functools.partial(
@@ -443,6 +472,8 @@ SCENARIOS = {
             _dummy_step_seeds_nothing,
             _gathered_weights_are_not_stale,
             _one_collective_a_norm,
+            _a_monitor_reports_the_norms_of_whole_leaves,
+            _rows_move_between_ranks,
             _an_overflow_on_one_rank_skips_both,
             _updater_over_a_foreign_optimizer,
             _what_would_be_rank_local_is_refused,

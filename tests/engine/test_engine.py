@@ -97,9 +97,9 @@ def test_more_leaves_need_no_more_compiled_kernels(graphs):
 
     tx = fo.chain(fo.clip_by_global_norm(1.0), fo.adamw())
     trained("compiled step", tx, random_params(shapes(4)), 1)
-    assert len(graphs) == 4  # to measure and to step, packed and not
+    assert len(graphs) == 6  # to measure and to step: packs, leaves in rows, and flat leaves
     trained("compiled step", tx, random_params(shapes(40)), 1)
-    assert len(graphs) == 4
+    assert len(graphs) == 6
 
 
 @pytest.mark.usefixtures("separate_kernels")

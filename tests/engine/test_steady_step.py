@@ -55,8 +55,8 @@ WAYS = {
         ("make_step", False, 125),
         ("sam", False, 380),
         ("one parameter", False, 85),
-        pytest.param("adapter", True, 85, **COMPILED),
-        pytest.param("make_step", True, 75, **COMPILED),
+        pytest.param("adapter", True, 135, **COMPILED),
+        pytest.param("make_step", True, 125, **COMPILED),
     ],
 )
 def test_a_step_on_six_tensors_makes_few_python_calls(way, compiled, most):

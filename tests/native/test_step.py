@@ -148,8 +148,18 @@ def test_the_code_builds_for_avx512(monkeypatch):
         (fo.chain(fo.track_norms("grad"), fo.adamw(), fo.track_norms("step")), [1]),
         (fo.chain(fo.clip_by_global_norm(1.0), fo.sam(), fo.adamw()), [2, 2]),
         (SIX_BYTES, [1]),
+        (fo.monitor(fo.chain(fo.clip_by_global_norm(1.0), fo.adamw()), 2), [2]),
     ],
-    ids=["adamw", "lamb", "gate and clip", "watched", "only watched", "sam", "six bytes"],
+    ids=[
+        "adamw",
+        "lamb",
+        "gate and clip",
+        "watched",
+        "only watched",
+        "sam",
+        "six bytes",
+        "monitor",
+    ],
 )
 def test_a_step_is_one_call_with_as_few_passes_as_its_sums_allow(tx, expected, form, launches):
     params = random_params({"a": (70, 3), "b": (9, 9)})

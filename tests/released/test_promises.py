@@ -31,6 +31,7 @@ RELEASES = ["ec0e725", "4b2f92f", "6bd563d"]
 CORRECTED_CHAINS = {"ec0e725": {"adan", "adan, scheduled and decayed", "decay before adan"}}
 
 CHANGED_CALLS = {"functorch_optim.Updater.apply"}
+NEW_CLASSES = {"Adam8bit"}  # No release has them yet.
 
 
 @functools.cache
@@ -83,7 +84,9 @@ def test_every_call_of_the_last_release_still_binds_in_the_same_way():
             # A default that is a dataclass shows the fields that it has gained.
             assert default in (None, found and re.sub(NEW_FIELDS, "", found)), (name, key)
         kinds = [{kind for _, kind, _ in side} for side in (then, now)]
-        assert "VAR_KEYWORD" not in kinds[0] - kinds[1], name
+        if "VAR_KEYWORD" in kinds[0] - kinds[1]:  # A class now names what it passed to Optimizer.
+            assert ".optim." in name
+            assert {"compile", "module", "replicas"} <= set(defaults), name
         added = [p for p in now if p[0] in defaults and not p[1].startswith("VAR_")]
         assert all(default is not None for _, _, default in added), name
 
@@ -139,7 +142,7 @@ def test_an_optimizer_with_a_closure_runs_loads_and_unpickles(release, name):
         close(steps_with_a_loss(name, named, optimizer, STEPS), saved["end"])
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", [name for name in CLASSES if name not in NEW_CLASSES])
 @pytest.mark.sampled(2)
 def test_an_optimizer_class_loads_and_unpickles(name):
     saved = record("6bd563d")["classes"][name]

@@ -92,3 +92,36 @@ def test_instance_of_finds_a_weight_under_a_parametrization(wrap):
     model = nn.Sequential(wrap(nn.Linear(2, 2)), wrap(nn.Conv1d(2, 2, 1)))
     names = [name for name, _ in model.named_parameters() if name.startswith("0.")]
     assert fo.instance_of(model, nn.Linear).names == tuple(sorted(names))
+
+
+@pytest.mark.parametrize("kind", ["dict", "TensorDict", "TensorDictParams"])
+def test_an_optimizer_takes_a_mapping_and_knows_its_names(kind):
+    import tensordict
+
+    named = {name: nn.Parameter(w.clone()) for name, w in FLAT.items()}
+    nested = {i: {key: named[f"{i}.{key}"] for key in ("weight", "bias")} for i in "01"}
+    if kind != "dict":
+        nested = tensordict.TensorDict(nested)
+    if kind == "TensorDictParams":
+        nested = tensordict.TensorDictParams(nested)
+    tx = fo.adamw(0.1, weight_decay=0.5, mask=~fo.glob("*.bias"))
+    optimizer = fo.Optimizer(nested, tx)
+    for param in named.values():
+        param.grad = param.detach().sin()
+    optimizer.step()
+    groups = [
+        {"params": [named["0.weight"], named["1.weight"]], "weight_decay": 0.5},
+        {"params": [named["0.bias"], named["1.bias"]], "weight_decay": 0.0},
+    ]
+    actual = {name: param.detach().clone() for name, param in named.items()}
+    with torch.no_grad():
+        for name, param in named.items():
+            param.copy_(FLAT[name])
+    torch.optim.AdamW(groups, 0.1).step()
+    close(actual, named)
+
+
+def test_a_dataclass_that_is_not_registered_is_told_how():
+    unregistered = dataclasses.make_dataclass("Weights", ["w"])
+    with pytest.raises(ValueError, match=r"register_dataclass\(Weights\)"):
+        fo.adam().init(unregistered(torch.ones(1)))

@@ -98,3 +98,46 @@ def test_between_two_batches_the_metrics_stay_those_of_the_last(form):
     run = Run(form, tx, {"w": torch.zeros(4)}).step(scaled_by(0.5), 2)
     assert run.step(scaled_by(torch.inf)).metrics()["grad_norm"] == 1
     assert run.step(scaled_by(0.5)).metrics()["grad_norm"] == torch.inf
+
+
+@pytest.mark.parametrize("form", FORMS[:-1])
+@pytest.mark.parametrize("mean", [True, False])
+@pytest.mark.parametrize(
+    "sizes",
+    [fo.linear_schedule(1, 4, 3), lambda batches: min(int(batches) + 1, 4)],
+    ids=["built in", "Python"],
+)
+def test_a_schedule_gives_multi_steps_the_size_of_each_batch(form, mean, sizes):
+    batches = [[0], [1, 2], [3, 4, 5], [6, 7, 8, 9], [10, 11, 12, 13]]
+
+    def of_batch(params, t):
+        grads = [wavy(params, part) for part in batches[t]]
+        return {k: sum(g[k] for g in grads) / (len(grads) if mean else 1) for k in params}
+
+    tx = fo.multi_steps(fo.sgd(0.1, momentum=0.5), sizes, use_grad_mean=mean)
+    run = Run(form, tx, PARAMS).step(times=4).resumed().step(times=11)
+    theirs = torch_trained(lambda w: torch.optim.SGD(w.values(), 0.1, 0.5), PARAMS, 5, of_batch)
+    close(run.params, theirs)
+
+
+def test_dp_sgd_refuses_batches_of_changing_size():
+    with pytest.raises(ValueError, match="no schedule"):
+        fo.multi_steps(fo.dpsgd(0.1, l2_norm_clip=1, noise_multiplier=1, seed=0), RATE)
+
+
+def test_a_hyperparameter_that_is_passed_to_update_is_called_one():
+    tx = fo.sgd(0.1)
+    with pytest.raises(ValueError, match=r"'lr'\. It is a hyperparameter"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS, lr=0.5)
+
+
+def test_a_count_that_a_new_gate_takes_over_is_not_reported_as_unexpected():
+    old = Run("adapter", fo.adamw(RATE), PARAMS).step(times=2)
+    new = Run("adapter", fo.skip_spikes(fo.adamw(RATE)), PARAMS).optimizer
+    assert new.load_state_dict(old.checkpoint(), strict=False).unexpected_keys == []
+    assert new.param_groups[0]["lr"] == pytest.approx(0.055)
+
+
+def test_describe_names_a_parameter_once_for_a_stage_that_occurs_twice():
+    tx = fo.chain(fo.track_norms("in"), fo.sgd(0.1), fo.track_norms("out"))
+    assert max(line.count("gain") for line in str(fo.describe(tx, PARAMS)).splitlines()) == 1

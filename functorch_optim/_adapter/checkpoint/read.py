@@ -17,6 +17,7 @@ from ..state.evaluation import TRAIN_MODE, TRAIN_PARAMS
 from ..state.unlisted import listed
 from . import flattened
 from .contents import Contents, SavedEntry, contents_of
+from .from_8bit import with_torchs_groups, with_torchs_state
 from .from_torch import add_counts, check_torch_values, has_been_through_torch
 from .match_groups import Values, check_values, saved_values, warn_of_overrides, with_saved_values
 from .match_params import SavedParam, match_params
@@ -37,7 +38,7 @@ def read_checkpoint(
     adapter: AdapterState,
     strict: bool,
 ) -> Loaded:
-    contents = contents_of(checkpoint)
+    contents = with_torchs_groups(contents_of(checkpoint))
     check_origin(checkpoint.get(VERSION, FORMAT_VERSION), None, None)
     reading = _Reading(contents, optimizer, adapter, strict)
     with naming_changed_defaults(reading.ungrouped.builder.leaves):
@@ -129,7 +130,9 @@ class _Reading:
         params = params_of(groups)
         reader = self._adapter.read(groups, dict(zip(params, self._entries, strict=True)))
         plan = reader.plan_over(params)
-        entries = [plan.in_own_formats(leaf, entry) for leaf, entry in enumerate(self._entries)]
+        entries = []
+        for leaf, entry in enumerate(self._entries):  # Only one leaf is in float32 at a time.
+            entries.append(plan.in_own_formats(leaf, with_torchs_state(entry)))
         has_stepped = bool(self._optimizer.state) and not self._adapter.is_blank
         may_be_flattened = self._strict and has_stepped and not self._is_from_torch
         is_flattened = may_be_flattened and flattened.lack_tree_scalars(plan, entries)

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._checkpoint.functional import check_count, check_shape
-from ..._checkpoint.matching import continued_clocks, matching_keys, orphaned_tree_keys
+from ..._checkpoint.matching import (
+    continued_clocks,
+    is_taken_over,
+    matching_keys,
+    orphaned_tree_keys,
+)
 from ..._engine.storage import Address
 from ..._plan.plain_formats import in_format_of
 from ..._plan.plan import Plan
@@ -135,7 +140,9 @@ class SavedState:
         self, name: str, needed: Mapping[str, Any], saved: SavedEntry, kept: SavedEntry
     ) -> None:
         self.report.missing_keys.extend([f"{key}/{name}" for key in needed if key not in kept])
-        self.report.unexpected_keys.extend([f"{key}/{name}" for key in saved if key not in kept])
+        for key in saved:
+            if key not in kept and not is_taken_over(self._plan, key):
+                self.report.unexpected_keys.append(f"{key}/{name}")
 
     def _copied_for_tree(self, key: str, value: Any) -> Tensor:
         plan = self._plan

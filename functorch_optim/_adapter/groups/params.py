@@ -9,9 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..._trees.leaves import by_name
 from ..._trees.names import Layers
 
-Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+Params = (
+    nn.Module
+    | Mapping[str, Any]
+    | Iterable[Tensor]
+    | Iterable[tuple[str, Tensor]]
+    | Iterable[dict[str, Any]]
+)
 ParamGroup: TypeAlias = dict[str, Any]
 Names: TypeAlias = Mapping[Tensor, list[str]]  # These are each parameter's names in the module.
 # Which parameters some groups show: the size of each group, and the `id` of each parameter.
@@ -52,6 +59,8 @@ def as_groups(params: Any) -> list[ParamGroup]:
     """The constructor's first argument as a list of groups."""
     if isinstance(params, nn.Module):
         params = params.parameters()
+    elif isinstance(params, Mapping):  # A TensorDict is one too.
+        params = by_name(params, "params").items()
     if isinstance(params, Tensor | set):
         raise TypeError(
             f"params must be a module or an ordered iterable, not a {type(params).__name__}."

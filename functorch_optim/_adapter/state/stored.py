@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._checkpoint.functional import check_shape
 from ..._checkpoint.matching import orphaned_tree_keys
 from ..._compat.torch_keys import TORCH_SCALARS
 from ..._engine.storage import Address
@@ -73,7 +72,11 @@ class StoredState:
         tensor = first if value is None else torch.as_tensor(value)
         if tensor.shape != shape:
             owner = "the tree" if leaf is None else repr(self._plan.leaves.names[leaf])
-            check_shape(f"The state {key!r} of {owner}", tensor, shape)
+            raise ValueError(
+                f"The state {key!r} of {owner} has shape {tuple(tensor.shape)}, where shape "
+                f"{tuple(shape)} is needed. After resizing a parameter, call optimizer.reindex to "
+                "keep the state of its rows, or delete its entry in optimizer.state."
+            )
         self.tensors[leaf, key] = tensor
 
 

@@ -52,7 +52,9 @@ class scale_by_rprop(Rule):
     def update_leaf(self, grad: Tensor, state: LeafState, param: Tensor, s: Scalars) -> Stepped:
         agreement = grad * state["prev"]
         factor = torch.where(agreement > 0, s.etas[1], torch.where(agreement < 0, s.etas[0], 1.0))
-        size = torch.where(s.step > 1, state["step_size"], s.lr) * factor
+        # A size of 0 has not been set yet, as in a fresh row after `Optimizer.reindex`.
+        has_size = (s.step > 1) & (state["step_size"] != 0)
+        size = torch.where(has_size, state["step_size"], s.lr) * factor
         size = torch.clamp(size, s.step_sizes[0], s.step_sizes[1])
         kept = torch.where(agreement < 0, 0.0, grad)
         return -kept.sign() * size, {"prev": kept, "step_size": size}

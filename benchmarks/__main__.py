@@ -33,14 +33,13 @@ from .contenders import Problem, chain, compiles
 from .memory import extra_memory
 from .shapes import WORKLOADS
 from .tables import cells, line, table
-from .timing import Ratio
 
 PACKAGES = ("torch", "heavyball", "torchopt", "optax", "jax", "pytorch_optimizer", "torchao")
 
 
 def speed_table(options: argparse.Namespace) -> None:
     table("The step alone", "workload", "ours", "peer", "speed-up", "ours, ms", "peer, ms")
-    results: dict[str, dict[tuple[str, str], Ratio]] = {}
+    results: plot.Results = {}
     rows = [row for row in speed.ROWS if options.ours in row.ours]
     rows = [row for row in rows if not (options.quick and row.slow_to_compile)]
     for workload in options.workloads:
@@ -52,7 +51,8 @@ def speed_table(options: argparse.Namespace) -> None:
         f"One step with a global-norm clip: float32, {options.device}, {options.threads} threads"
     )
     plot.draw(results, title, options.plot)
-    print(f"\nThe plot is in {options.plot}.")
+    plot.draw_headline(results, title, options.plot.with_name("headline.png"))
+    print(f"\nThe plots are in {options.plot.parent}.")
 
 
 def twins_table(options: argparse.Namespace) -> None:
@@ -83,9 +83,9 @@ def startup_table(options: argparse.Namespace) -> None:
     table("Construction and three steps", *columns)
     names, first = [startup.YARDSTICK, *options.workloads], None
     for name in names + ["small10000"] * ("small1000" in names):
-        own = startup.cold_and_warm(name, options.device)
-        first = first or own
-        line(name, *[f"{x:.1f}" for x in (*own, *map(operator.truediv, own, first))])
+        times = startup.cold_and_warm(name, options.device)
+        first = first or times
+        line(name, *[f"{x:.2f}" for x in (*times, *map(operator.truediv, times, first))])
 
 
 def overhead_table(options: argparse.Namespace) -> None:

@@ -44,6 +44,8 @@ def lowered(values: Values, node: Node, known: Mapping[Node, Value]) -> Value:
     dtype = result.dtype
     value_of: Any = known.__getitem__
     arguments: Any = map_arg(node.args, value_of)
+    if name == "clamp" and any(isinstance(x, float) and math.isnan(x) for x in node.args):
+        raise Unsupported("a bound of NaN")  # torch 2.11 ignores it, and 2.13 returns NaN.
     if name in _COPIES:
         return values.cast(arguments[0], dtype)
     if node.target is torch.ops.aten.view.dtype and arguments[0].dtype.itemsize == dtype.itemsize:

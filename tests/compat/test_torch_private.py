@@ -36,7 +36,6 @@ def test_copy_all_casts_follows_strides_and_bumps_versions():
     assert private.version(targets[0]) > before
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Inductor goes without some")
 def test_a_modules_own_buffers_and_parameters():
     norm = torch.nn.BatchNorm1d(2)
     norm.child = torch.nn.BatchNorm1d(3)
@@ -44,6 +43,7 @@ def test_a_modules_own_buffers_and_parameters():
     same(dict(private.parameters_of(norm)), dict(norm.named_parameters(recurse=False)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Inductor goes without some")
 def test_the_compilers_options_exist():
     assert OPTIONS.keys() <= set(private.inductor_options())
 

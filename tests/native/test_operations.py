@@ -56,7 +56,6 @@ ROUNDED = {
     **_methods("maximum minimum atan2 pow", 2),
     **_methods("clamp", 3),
     "clamp to numbers": lambda x, y, z: x.clamp(-1, 2) * y.clamp(min=0).clamp(max=1),
-    "clamp to NaN": lambda x, y, z: x.clamp(max=math.nan),
     "sinh": lambda x, y, z: x.clamp(-80, 80).sinh(),
     "cosh": lambda x, y, z: x.clamp(-80, 80).cosh(),
     **{f"power {p}": lambda x, y, z, p=p: x**p for p in (0.5, -0.5, -1, -2, 1.5, 0, 1)},
@@ -222,6 +221,7 @@ REFUSED = {
     "a function that it lacks": lambda x, y: x.erfinv(),
     "a divisor that may be zero": lambda x, y: x.long() // y.long(),
     "an index that may be out of range": lambda x, y: x[y.long()],
+    "a bound on which torch's versions disagree": lambda x, y: x.clamp(max=math.nan),
     "a write in place": lambda x, y: (x + 1).mul_(y),
     "a dtype that it lacks": lambda x, y: x.to(torch.uint8),
 }

@@ -5,7 +5,8 @@ up to 16 rows through all phases, so that the arithmetic of the rows is one vect
 that is not full goes through a copy on the stack. So no access lies outside an operand.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,13 @@ class Memory(NamedTuple):
     is_by_row: bool = False  # Whether it has one value for each row, and not for each element.
 
 
+class Sum(NamedTuple):
+    """A sum over the elements."""
+
+    term: Value
+    switch: Value | None  # A column. If there is one, the sum is 0 unless that is above 0.
+
+
 class Body:
     """What the loop computes for each element. The first operand is the gradient."""
 
@@ -32,7 +40,12 @@ class Body:
         self.values = Values()
         self.operands: list[Memory] = []
         self.stores: dict[int, Value] = {}  # By the operand's place.
-        self.sums: list[Value] = []
+        self.sums: list[Sum] = []
+
+    @property
+    def terms(self) -> list[Value]:
+        """Two sums with the same terms are added up only once."""
+        return list(dict.fromkeys(total.term for total in self.sums))
 
     def operand(self, memory: Memory) -> Value:
         """Add an operand, and return its old value."""
@@ -66,8 +79,8 @@ def loop_source(body: Body, width: int) -> Source:
     pointers = ["%gradient"]
     pointers += [code.read("ptr", "%others", i) for i in range(len(body.operands) - 1)]
     # Each sum has 64 lanes, so that its order does not depend on the processor's vectors.
-    lanes = [code.array(TYPES[term.dtype], ROW) for term in body.sums]
-    for term, array in zip(body.sums, lanes, strict=True):
+    lanes = {term: code.array(TYPES[term.dtype], ROW) for term in body.terms}
+    for term, array in lanes.items():
         code.zero(array, ROW * term.dtype.itemsize)
 
     def from_element(element: str) -> list[str]:
@@ -79,7 +92,7 @@ def loop_source(body: Body, width: int) -> Source:
 
     def run_tile(operands: Sequence[str], element: str, rows: Operand, fill: Operand) -> None:
         position = code.integer("add", "%first", element)
-        addresses = [("ptr", x) for x in (*operands, *lanes, "%scalars")]
+        addresses = [("ptr", x) for x in (*operands, *lanes.values(), "%scalars")]
         code.call(HELPER, "void", *addresses, ("i64", position), ("i64", rows), ("i64", fill))
 
     whole = code.integer("and", "%end", -ROW)
@@ -97,13 +110,33 @@ def loop_source(body: Body, width: int) -> Source:
                 copies[i] = code.array(in_memory(memory.dtype), ROW)
                 code.zero(copies[i], ROW * memory.dtype.itemsize)
                 code.copy(copies[i], places[i], sizes[i])
-        run_tile(copies, whole, 1, fill)
+        with _ignoring_padding(code, lanes, fill):
+            run_tile(copies, whole, 1, fill)
         for i in sizes:
             if i in body.stores:
                 code.copy(places[i], copies[i], sizes[i])
-    for i, (term, array) in enumerate(zip(body.sums, lanes, strict=True)):
-        code.write("double", _total(code, array, term.dtype), "%sums", i)
+    for i, (term, switch) in enumerate(body.sums):
+        total = _total(code, lanes[term], term.dtype)
+        if switch is not None:
+            flag = code.load(switch.dtype, "%scalars", switch.literal)
+            is_on = code.value(f"fcmp ogt {TYPES[switch.dtype]} {flag}, 0.0")
+            total = code.value(f"select i1 {is_on}, double {total}, double 0.0")
+        code.write("double", total, "%sums", i)
     return code.source(_Tile(body, width).code)
+
+
+@contextlib.contextmanager
+def _ignoring_padding(code: Function, lanes: Mapping[Value, str], fill: str) -> Iterator[None]:
+    """Around the last row: the lanes beyond its `fill` get their old sums back."""
+    sizes = {}
+    saved = {}
+    for term, array in lanes.items():
+        sizes[term] = code.integer("mul", code.integer("sub", ROW, fill), term.dtype.itemsize)
+        saved[term] = code.array(TYPES[term.dtype], ROW)
+        code.copy(saved[term], code.at(TYPES[term.dtype], array, fill), sizes[term])
+    yield
+    for term, array in lanes.items():
+        code.copy(code.at(TYPES[term.dtype], array, fill), saved[term], sizes[term])
 
 
 def _total(code: Function, lanes: str, dtype: torch.dtype) -> str:
@@ -123,12 +156,12 @@ class _Tile:
 
     def __init__(self, body: Body, width: int) -> None:
         operands = [f"ptr %operand{i}" for i in range(len(body.operands))]
-        lanes = [f"ptr %lanes{i}" for i in range(len(body.sums))]
+        lanes = [f"ptr %lanes{i}" for i in range(len(body.terms))]
         others = ["ptr %scalars", "i64 %position", "i64 %rows", "i64 %fill"]
         self.code = Function(HELPER, ", ".join([*operands, *lanes, *others]))
         self.body = body
         self.width = width
-        results = [*body.stores.values(), *body.sums]
+        results = [*body.stores.values(), *body.terms]
         self._needed = body.values.needed_for(results)
         self._last_phase = max([1, *[value.phase | 1 for value in self._needed]])
         self.arrays = self._arrays_for(results)
@@ -285,7 +318,7 @@ class _Elements:
         code = self._code
         width = self._width
         body = self._tile.body
-        for i, term in enumerate(body.sums):
+        for i, term in enumerate(body.terms):
             old = code.load(term.dtype, f"%lanes{i}", self._lane, width)
             new = code.value(f"fadd {vector_of(TYPES[term.dtype], width)} {old}, {self[term]}")
             code.store(term.dtype, new, f"%lanes{i}", self._lane, width)

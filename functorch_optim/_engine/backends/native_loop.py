@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..._native.leaf_loop import Body, Memory, loop_source
+from ..._native.leaf_loop import Body, Memory, Sum, loop_source
 from ..._native.operations import lowered
 from ..._native.text import Source
 from ..._native.values import Unsupported, Value, Values
@@ -91,18 +91,10 @@ def _body(spec: KernelSpec, dtypes: tuple[torch.dtype, ...], columns: int) -> tu
             if node.target in (COPY, ADD_TO):
                 body.stores[known[node.all_input_nodes[0]].literal] = known[node]
 
-    is_real = values.make("lt", torch.bool, body.lane(), body.fill())
     for node, on in zip(traced.sums, spec.sum_flags, strict=True):
-        counts = is_real
-        if on is not None:
-            flag = known[traced.columns[on]]
-            is_on = values.make("gt", torch.bool, flag, values.number(0, flag.dtype))
-            counts = values.make("and", torch.bool, is_on, is_real)
         is_double = torch.float64 in (known[node].dtype, dtypes[1])
         term = values.cast(known[node], torch.float64 if is_double else torch.float32)
-        body.sums.append(
-            values.make("select", term.dtype, counts, term, values.number(0, term.dtype))
-        )
+        body.sums.append(Sum(term, None if on is None else known[traced.columns[on]]))
 
     def stored(node: Node, key: str = "") -> Any:
         value = known[node]

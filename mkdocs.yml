@@ -4,8 +4,10 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+validation: {anchors: warn}
 extra_css: [style.css]
 markdown_extensions:
+  - md_in_html
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:
@@ -32,6 +34,7 @@ nav:
       - running.md
       - from-torch.md
       - from-optax.md
+      - diverging.md
       - choosing.md
       - sam.md
       - matrices.md
@@ -43,6 +46,7 @@ nav:
       - configs.md
       - dialects.md
       - checkpoints.md
+      - resizing.md
       - distributed.md
       - memory.md
       - meta-learning.md

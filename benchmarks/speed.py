@@ -41,6 +41,7 @@ OURS = {
     "AdamW, make_step": Ours(ways.in_place, _TORCHS),
     "AdamW, pure": Ours(ways.pure, _TORCHS),
     "AdamW, without the native step": Ours(ways.without_native, _TORCHS, head_start=1),
+    "the same, compiled": Ours(partial(ways.without_native, compiled=True), _TORCHS, head_start=1),
     "AdamW, without a clip": Ours(ways.without_clip, _unclipped_adamw),
     "AdamW in skip_spikes": Ours(_adapter("spikes"), _TORCHS),
     "the same, with norms": Ours(_adapter("norms"), _TORCHS),
@@ -51,7 +52,7 @@ OURS = {
     "Lion": Ours(_adapter("lion"), _pure("lion")),
     "LAMB": Ours(_adapter("lamb"), _pure("lamb")),
 }
-ONLY_ON_A_CPU = "AdamW, without the native step", "AdamW, without a clip"
+ONLY_ON_A_CPU = "AdamW, without the native step", "the same, compiled", "AdamW, without a clip"
 
 
 class Row(NamedTuple):
@@ -83,6 +84,7 @@ ROWS = [
     Row("AdamW, compile=True", "our default", [partial(ways.adapter, compiled=False)]),
     Row("AdamW, make_step", "our adapter", [ways.adapter]),
     Row("AdamW, without the native step", "torch fused", FUSED),
+    Row("the same, compiled", "torch fused", FUSED, ("resnet50", "mlp6"), slow_to_compile=True),
     Row("AdamW, pure", "TorchOpt pure", [partial(ways.torchopt, inplace=False)]),
     Row("AdamW in skip_spikes", "torch fused", FUSED),
     Row("the same, with norms", "torch fused", FUSED),

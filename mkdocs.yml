@@ -28,33 +28,39 @@ plugins:
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 nav:
-  - index.md
-  - Manual:
-      - tutorial.md
-      - running.md
-      - from-torch.md
-      - from-optax.md
-      - diverging.md
-      - choosing.md
-      - sam.md
-      - matrices.md
-      - fitting.md
-      - tensors.md
-      - private.md
-      - frameworks.md
-      - selecting.md
-      - configs.md
-      - dialects.md
-      - checkpoints.md
-      - resizing.md
-      - distributed.md
-      - memory.md
-      - meta-learning.md
-      - writing.md
-      - performance.md
-      - gpu.md
-      - limits.md
-      - upgrading.md
+  - Overview: index.md
+  - Getting started:
+      - Tutorial: tutorial.md
+      - Three ways to run a chain: running.md
+      - From torch.optim: from-torch.md
+      - From Optax or TorchOpt: from-optax.md
+      - Frameworks: frameworks.md
+  - Optimizers:
+      - Which optimizer?: choosing.md
+      - SAM: sam.md
+      - Muon, Shampoo and their kin: matrices.md
+      - Differential privacy: private.md
+  - Setting up a run:
+      - Masks, groups and parts: selecting.md
+      - Config files: configs.md
+      - OpenOCR, GenForce and dlk: dialects.md
+      - Sparse and complex tensors: tensors.md
+  - Keeping it running:
+      - Checkpoints: checkpoints.md
+      - A diverging run: diverging.md
+      - Growing or pruning a table: resizing.md
+  - Scaling it up:
+      - Saving memory: memory.md
+      - Several devices: distributed.md
+      - On a GPU: gpu.md
+  - Research:
+      - Writing a transformation: writing.md
+      - Meta-learning: meta-learning.md
+      - Least squares and L-BFGS: fitting.md
+  - About:
+      - Performance: performance.md
+      - Limits: limits.md
+      - Upgrading: upgrading.md
   - Reference:
       - reference/running.md
       - reference/derivatives.md

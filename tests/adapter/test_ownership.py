@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import functorch_optim as fo
+from functorch_optim._adapter.state import unlisted
 
 from ..catalogue import NAMES, runnable
 from ..own_rules import heavy_ball
@@ -25,6 +26,7 @@ from ..support import (
     same,
     train,
     trained,
+    wavy,
     weights,
 )
 
@@ -130,6 +132,30 @@ def test_every_listed_key_but_torchs_scalars_is_like_the_parameter(name):
         run.optimizer.state[new] = {k: v if k in scalars else v[rows] for k, v in entry.items()}
     run.params = fo.detach(run.named)
     close(run.step(times=3).params, trained("pure", tx, params))
+
+
+@pytest.mark.parametrize("change", ["replace", "reorder"])
+def test_rebuilt_entries_keep_their_scalars_even_if_an_id_is_reused(change, monkeypatch):
+    def gradient(params, t):  # The two leaves' sums of weights come to differ.
+        return wavy(params, t) | ({"a": None} if t == 1 else {})
+
+    tx, params = fo.schedule_free_adamw(0.1), random_params({"a": (5,), "b": (5,)})
+    run = Run("adapter", tx, params).step(gradient, 3)
+    state, (group,) = run.optimizer.state, run.optimizer.param_groups
+    former = dict(run.named)
+    for key, param in former.items():
+        run.named[key] = nn.Parameter(param.detach().clone()) if change == "replace" else param
+        state[run.named[key]] = dict(state.pop(param))
+    if change == "replace":
+        group["params"] = list(run.named.values())
+        # Python may give the new "b" the address of the old "a", which is freed by then.
+        reused = {id(run.named["b"]): id(former["a"])}
+        monkeypatch.setattr(unlisted, "id", lambda x: reused.get(id(x), id(x)), raising=False)
+    else:
+        group["params"].reverse()
+        group["param_names"].reverse()
+    run.params = fo.detach(run.named)
+    close(run.step(gradient, 3).params, trained("pure", tx, params, gradient=gradient))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ state that was made for it to fill, and has never been stepped, lists them all.
 """
 
 import copy
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..._compat.torch_keys import TORCH_SCALARS
 from ..._plan.plan import Plan
 from ..._tracing.specs import StateSpec
+from ..._trees.shards import local
 from ..groups.params import ParamGroup, params_of
 
 Entries: TypeAlias = Mapping[Tensor, dict[str, Any]]
@@ -60,6 +62,19 @@ def scalars_in(record: Record) -> dict[str, Any]:
     return {key: tensor for key, (tensor, _) in record.items()}
 
 
+class _Memory:
+    """Where a parameter lay. `torch.utils.swap_tensors` forbids a weak reference to the tensor."""
+
+    def __init__(self, param: Tensor) -> None:
+        shard = local(param.detach())
+        self._storage = weakref.ref(shard.untyped_storage())
+        self._offset = shard.storage_offset()
+
+    def holds(self, param: Tensor) -> bool:
+        shard = local(param.detach())
+        return self._storage() is shard.untyped_storage() and self._offset == shard.storage_offset()
+
+
 class Unlisted:
     """The tree's scalars, and a record of each leaf's. It keeps no parameter alive.
 
@@ -70,6 +85,7 @@ class Unlisted:
     def __init__(self) -> None:
         self.tree: dict[str, Any] = {}
         self._by_id: dict[int, Record] = {}
+        self._memory_by_id: dict[int, _Memory] = {}  # Only for the records that are not empty.
         self._ids_by_group: dict[int, list[int]] = {}  # They are those of the last `store`.
 
     def tree_for(self, state: Entries) -> dict[str, Any]:
@@ -82,22 +98,41 @@ class Unlisted:
 
     def records(self, groups: Sequence[ParamGroup], state: Entries) -> list[Record]:
         """For each parameter, the scalars whose anchors are still in its entry."""
-        with_state = set(map(id, state))
+        survivors = self._survivors(state)
         records = []
         for index, group in enumerate(groups):
-            ids = self._former_ids(index, group["params"], with_state)
+            ids = self._former_ids(index, group["params"], survivors)
             for param, former_id in zip(group["params"], ids, strict=True):
                 records.append(self._record(state.get(param), former_id))
         return records
 
-    def _former_ids(self, index: int, params: Sequence[Tensor], with_state: set[int]) -> list[int]:
+    def _survivors(self, state: Entries) -> set[int]:
+        """The `id` of each parameter that has a record and an entry, and was not replaced.
+
+        An equal `id` alone does not show that, because a new parameter may get that of a freed one.
+        """
+        survivors = set()
+        for param, entry in state.items():
+            memory = self._memory_by_id.get(id(param))
+            if memory is None or not isinstance(param, Tensor):
+                continue
+            has_its_entry = isinstance(entry, Entry) and entry.record is self._by_id[id(param)]
+            if has_its_entry or memory.holds(param):
+                survivors.add(id(param))
+        return survivors
+
+    def _former_ids(self, index: int, params: Sequence[Tensor], survivors: set[int]) -> list[int]:
         """The `id` of each parameter, or of the one that it has replaced."""
         ids = list(map(id, params))
         former = self._ids_by_group.get(index, [])
         if len(former) != len(ids):
             return ids
-        # A former parameter that still has its entry was moved or hidden, and not replaced.
-        return [new if old in with_state else old for new, old in zip(ids, former, strict=True)]
+        former_ids = []
+        for new, old in zip(ids, former, strict=True):
+            # A survivor in another place was moved or hidden, and is no part of a replacement.
+            is_replacement = new not in survivors and old not in survivors
+            former_ids.append(old if is_replacement else new)
+        return former_ids
 
     def _record(self, entry: dict[str, Any] | None, former_id: int) -> Record:
         if entry is None:
@@ -114,11 +149,15 @@ class Unlisted:
         """Keep one record for each of the groups' parameters, and those of hidden parameters."""
         with_state = set(map(id, state))
         self._by_id = {key: record for key, record in self._by_id.items() if key in with_state}
+        self._memory_by_id = {k: v for k, v in self._memory_by_id.items() if k in with_state}
         self._ids_by_group = {}
         for index, group in enumerate(groups):
             self._ids_by_group[index] = list(map(id, group["params"]))
         for param, record in zip(params_of(groups), records, strict=True):
             self._by_id[id(param)] = record
+            self._memory_by_id.pop(id(param), None)
+            if record:
+                self._memory_by_id[id(param)] = _Memory(param)
             entry = state.get(param)
             if isinstance(entry, Entry):
                 entry.record = record
